@@ -1,0 +1,10 @@
+"""What the public functions stand on: argument checks, launch plans, the engines and cuBLAS."""
+
+try:
+    import cupy  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "cupyops needs CuPy 14.2 or later. Install it with\n"
+        '    pip install "cupy-cuda12x>=14.2" "cuda-toolkit[nvrtc,cudart,cublas]==12.*"\n'
+        "or, for CUDA 13, the same with 13 for 12."
+    ) from error

@@ -1,0 +1,66 @@
+"""Every threshold and size that launch plans choose by. None has been tuned on hardware yet."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar, cast
+
+Planner = TypeVar("Planner", bound=Callable[..., Any])
+
+
+@dataclass(slots=True)
+class Tuning:
+    # Work is split until each multiprocessor has this many blocks.
+    blocks_per_multiprocessor: int = 8
+
+    # Map
+    map_min_elements: int = 1 << 16  # smaller arrays take ElementwiseKernel, the cheapest call
+    map_max_axes: int = 5  # after merging
+    map_min_ragged_packs: int = 4  # shorter rows off the pack boundaries are mostly edge
+    map_min_tile_side: int = 16
+    map_packs_per_thread: int = 2
+
+    # Reduce
+    reduce_min_elements: int = 1 << 14  # smaller arrays take ReductionKernel
+    reduce_max_axes: int = 3  # of the kept and of the reduced axes each, after merging
+    reduce_max_slab_bytes: int = 255  # dense slabs up to this size go through shared memory
+    reduce_slab_packs_per_thread: int = 2
+    reduce_max_steps: int = 32  # serial additions by one thread, which bound the rounding error
+    reduce_partials_share: float = 0.04  # of the input's bytes, for writing and reading partial results
+
+    # Row
+    row_min_block: int = 128
+    row_min_peeled_packs: int = 8  # shorter rows are not worth aligning
+    row_min_split_chunks: int = 2  # a row is split over blocks in pieces of at least this many chunks
+
+    # matmul
+    matmul_max_calls: int = 64  # batches that need more cuBLAS calls are copied into one stride instead
+
+
+TUNING = Tuning()
+_plan_caches: list[Any] = []
+
+
+def plan_cache(planner: Planner) -> Planner:
+    """Remember the plans of a function that depends only on its arguments and on TUNING."""
+    _plan_caches.append(lru_cache(maxsize=4096)(planner))
+    return cast(Planner, _plan_caches[-1])
+
+
+@contextmanager
+def override(**values: float) -> Iterator[None]:
+    """Other thresholds for a while, for tuning and for tests. Not thread-safe."""
+
+    def install(table: dict[str, float]) -> None:
+        for name, value in table.items():
+            setattr(TUNING, name, value)
+        for plans in _plan_caches:
+            plans.cache_clear()
+
+    before = {name: getattr(TUNING, name) for name in values}
+    install(values)
+    try:
+        yield
+    finally:
+        install(before)

@@ -1,0 +1,85 @@
+// Scalar helpers for float and double: limits, comparisons that keep NaN, and the fast forms of float.
+#pragma once
+#include "common/types.cuh"
+
+namespace cupyops {
+
+template <class T>
+__device__ __forceinline__ T infinity() {
+  return T(__uint_as_float(0x7f800000u));
+}
+
+template <class T>
+__device__ __forceinline__ T not_a_number() {
+  return T(__uint_as_float(0x7fffffffu));
+}
+
+template <class T>
+constexpr T kLargest = kSame<T, float> ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
+
+// Unlike fmax and fmin, these give NaN if either side is NaN. They take integers too.
+template <class T>
+__device__ __forceinline__ T maximum(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a > b || a != a ? a : b;
+}
+
+template <class T>
+__device__ __forceinline__ T minimum(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, float>) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a < b || a != a ? a : b;
+}
+
+template <class T>
+__device__ __forceinline__ T clamp(T x, T low, T high) {
+  return maximum(minimum(x, high), low);
+}
+
+// The slope of max(x, 0): zero on the corner, NaN for NaN.
+template <class T>
+__device__ __forceinline__ T hinge_slope(T x) {
+  return x > 0 ? T(1) : x <= 0 ? T(0) : x;
+}
+
+// Two instructions in float, with a relative error of about (2 + |x|) 2^-23.
+__device__ __forceinline__ float fast_exp(float x) { return __expf(x); }
+__device__ __forceinline__ double fast_exp(double x) { return exp(x); }
+
+// One instruction in float, within 1 ulp.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ double fast_reciprocal(double x) { return 1 / x; }
+
+// A sum of squares that overflowed becomes NaN: left infinite, it would divide a result down to a
+// plausible zero.
+template <class T>
+__device__ __forceinline__ T checked_sqrt(T squares) {
+  return squares <= kLargest<T> ? sqrt(squares) : not_a_number<T>();
+}
+
+// What scales a row to unit length: 1 / max(norm, eps).
+template <class T>
+struct InverseNorm {
+  T value;
+  T for_gradient;  // the same, but zero for a row no longer than eps
+
+  __device__ InverseNorm(T squares, T eps) {
+    const T norm = checked_sqrt(squares), divisor = maximum(norm, eps);
+    value = divisor > 0 ? 1 / divisor : not_a_number<T>();
+    for_gradient = norm <= eps ? 0 : value;
+  }
+};
+
+}  // namespace cupyops

@@ -1,0 +1,57 @@
+// A team: the threads of a block that share one reduction, from a single thread to the whole block.
+#pragma once
+#include "common/types.cuh"
+
+namespace cupyops {
+
+constexpr int kWarp = 32;
+constexpr u32 kAllLanes = 0xffffffffu;
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(const T& value, int mask) {
+  u32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (u32& word : words) word = __shfl_xor_sync(kAllLanes, word, mask);
+  T other;
+  memcpy(&other, words, sizeof(T));
+  return other;
+}
+
+// 2^size_bits members, 2^spacing_bits threads apart. Adjacent members (no spacing) read along a dense
+// row; spaced members leave the adjacent threads to adjacent teams, which read across dense columns.
+struct Team {
+  i64 size_bits, spacing_bits;
+
+  __device__ int size() const { return 1 << int(size_bits); }
+  __device__ int spacing() const { return 1 << int(spacing_bits); }
+  __device__ int member() const { return threadIdx.x >> int(spacing_bits) & (size() - 1); }
+  __device__ int per_block() const { return blockDim.x >> int(size_bits); }
+
+  // Which team of its block this is.
+  __device__ int number() const {
+    return (threadIdx.x & (spacing() - 1)) | threadIdx.x >> int(spacing_bits + size_bits)
+                                                                << int(spacing_bits);
+  }
+
+  // Merges the members' values in a fixed order and gives each member the result. The whole block calls
+  // it, once. A team that spans warps needs one T of dynamic shared memory for each thread of the block.
+  template <class T, class Merge>
+  __device__ T reduce(T value, Merge merge) const {
+    const int reach = spacing() * size();
+    int step = spacing();
+    for (; step < min(reach, kWarp); step *= 2) value = merge(value, shuffle_xor(value, step));
+    if (step == reach) return value;
+
+    extern __shared__ uint4 team_memory[];
+    T* values = reinterpret_cast<T*>(team_memory);
+    values[threadIdx.x] = value;
+    __syncthreads();
+    values += threadIdx.x & ~(reach - spacing());  // the team's first member
+    value = values[0];
+    for (int other = step; other < reach; other += step) value = merge(value, values[other]);
+    return value;
+  }
+};
+
+}  // namespace cupyops
