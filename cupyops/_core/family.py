@@ -1,0 +1,206 @@
+"""Families of elementwise functions: the checks and type rules between a public `def` and the Map engine."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from .call import Call, Shape
+from .dtypes import (
+    BOOL,
+    BOOLS,
+    FLOAT64,
+    FLOATS,
+    INTEGERS,
+    DType,
+    Kind,
+    TypeSet,
+    c_name,
+    compute_type,
+    promote,
+)
+from .geometry import Layout
+from .map import Map, empty, unaliased
+from .map_plan import Formula, result_order
+from .overlap import overlap
+from .tuning import plan_cache
+
+
+class _Plan(NamedTuple):
+    shape: Shape
+    order: tuple[int, ...] | None
+    results: tuple[DType, ...]
+    scalars: tuple[tuple[int, Callable[[Any], Any]], ...]  # each scalar's position and conversion
+    run: Map
+
+
+class Family:
+    """Functions of one header whose operands broadcast and promote, and whose result has the common type.
+
+    `full` names operands that must have the result's shape. Subclasses hold the other type rules.
+    """
+
+    def __init__(self, header: str, types: TypeSet, full: tuple[str, ...] = ()) -> None:
+        self.header, self.types, self.full = header, types, full
+
+    def __call__(self, name: str, out: Any, function: str = "", /, **operands: Any) -> Any:
+        """Run the public function `name`, whose scalar function has the same name unless it is given."""
+        call = Call(name)
+        values = [
+            call.operand(argument, value, self.accepts(argument)) for argument, value in operands.items()
+        ]
+        described = tuple([Layout.of(x) if isinstance(x, cupy.ndarray) else type(x) for x in values])
+        plan = _plan(self, name, function, tuple(operands), described, None)
+        for position, convert in plan.scalars:
+            try:
+                values[position] = convert(values[position])
+            except OverflowError:
+                argument = list(operands)[position]
+                operands[argument] = self.overflowed(call, argument, values[position], plan.results[0])
+                return self(name, out, function, **operands)
+        given = None if out is None else _checked_outs(call, out, plan)
+
+        with call:
+            if given is None:
+                outputs = [empty(plan.shape, dtype, plan.order) for dtype in plan.results]
+            else:
+                outputs = given
+                values = [unaliased(x, outputs) if isinstance(x, cupy.ndarray) else x for x in values]
+                described = tuple(
+                    [
+                        Layout.of(x) if isinstance(x, cupy.ndarray) else d
+                        for x, d in zip(values, described, strict=True)
+                    ]
+                )
+                plan = _plan(self, name, function, tuple(operands), described, tuple(map(Layout.of, outputs)))
+            plan.run(values, outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def accepts(self, argument: str) -> TypeSet:
+        return self.types
+
+    def promoted(self, argument: str) -> bool:
+        """Whether this operand takes part in promotion."""
+        return True
+
+    def common_type(self, kinds: list[Kind]) -> DType:
+        common = promote(kinds)
+        return common if common in self.types else promote([common, float if self.types is FLOATS else int])
+
+    def result_types(self, common: DType, kinds: dict[str, Kind]) -> tuple[DType, ...]:
+        return (common,)
+
+    def cast(self, common: DType, kinds: list[Kind]) -> str:
+        """The C type in which the scalar function takes its promoted operands."""
+        return c_name(compute_type(common))
+
+    def scalar_conversion(self, common: DType) -> Callable[[Any], Any]:
+        return compute_type(common).type
+
+    def overflowed(self, call: Call, argument: str, value: int, dtype: DType) -> float:
+        """What stands in for an integer scalar that the common type cannot hold."""
+        raise ValueError(call.message(argument, f"fit {dtype}", value))
+
+
+class TrueDivision(Family):
+    def common_type(self, kinds: list[Kind]) -> DType:
+        return promote([*kinds, float])
+
+
+class Comparison(Family):
+    def result_types(self, common: DType, kinds: dict[str, Kind]) -> tuple[DType, ...]:
+        return (BOOL,)
+
+    def cast(self, common: DType, kinds: list[Kind]) -> str:
+        integers_only = all(kind in INTEGERS for kind in kinds)
+        return "AnyInteger" if integers_only and common == FLOAT64 else super().cast(common, kinds)
+
+    def scalar_conversion(self, common: DType) -> Callable[[Any], Any]:
+        # As in NumPy, a float16 array that was filled with 0.1 equals 0.1.
+        compute = compute_type(common).type
+        return lambda value: compute(common.type(float(value) if common in FLOATS else value))
+
+    def overflowed(self, call: Call, argument: str, value: int, dtype: DType) -> float:
+        return math.inf if value > 0 else -math.inf
+
+
+class Selection(Family):
+    def accepts(self, argument: str) -> TypeSet:
+        return self.types if self.promoted(argument) else BOOLS
+
+    def promoted(self, argument: str) -> bool:
+        return argument != "condition"
+
+
+class Gradient(Family):
+    """Gives one gradient for each of the `full` operands, in that operand's type."""
+
+    def result_types(self, common: DType, kinds: dict[str, Kind]) -> tuple[DType, ...]:
+        return tuple(kind if isinstance(kind := kinds[name], np.dtype) else common for name in self.full)
+
+
+@plan_cache
+def _plan(
+    family: Family,
+    name: str,
+    function: str,
+    arguments: tuple[str, ...],
+    operands: tuple[Layout | type, ...],
+    outputs: tuple[Layout, ...] | None,
+) -> _Plan:
+    """`operands` has each array's layout and each scalar's type. No `outputs` means new arrays."""
+    arrays = {a: x for a, x in zip(arguments, operands, strict=True) if isinstance(x, Layout)}
+    shape = _result_shape(Call(name), family.full, {a: x.shape for a, x in arrays.items()})
+    order = result_order(shape, list(arrays.values()))
+
+    kinds = {a: x.dtype if isinstance(x, Layout) else x for a, x in zip(arguments, operands, strict=True)}
+    promoted = [kind for a, kind in kinds.items() if family.promoted(a)]
+    common = family.common_type(promoted)
+    results = family.result_types(common, kinds)
+    scalar_types = {
+        a: compute_type(common) if family.promoted(a) else BOOL for a in arguments if a not in arrays
+    }
+    one_float = common in FLOATS and all(x.dtype == common for a, x in arrays.items() if family.promoted(a))
+    formula = Formula(
+        family.header,
+        function or name,
+        tuple(arrays[a].dtype if a in arrays else scalar_types[a] for a in arguments),
+        tuple(family.cast(common, promoted) if family.promoted(a) else c_name(BOOL) for a in arguments),
+        results,
+        common if one_float else None,
+    )
+    scalars = tuple(
+        (arguments.index(a), family.scalar_conversion(common) if family.promoted(a) else np.bool_)
+        for a in scalar_types
+    )
+    outputs = outputs or tuple(Layout.fresh(shape, dtype, order) for dtype in results)
+    return _Plan(shape, order, results, scalars, Map(formula, [arrays.get(a) for a in arguments], outputs))
+
+
+def _result_shape(call: Call, full: tuple[str, ...], shapes: dict[str, Shape]) -> Shape:
+    leader = next((argument for argument in full if argument in shapes), None)
+    if leader is None:
+        return call.broadcast(shapes)
+    for argument, shape in shapes.items():
+        if argument in full:
+            call.shape(argument, shape, shapes[leader], like=leader)
+        call.broadcasts_to(argument, shape, shapes[leader])
+    return shapes[leader]
+
+
+def _checked_outs(call: Call, out: Any, plan: _Plan) -> list[cupy.ndarray]:
+    if len(plan.results) == 1:
+        return [call.out(out, plan.shape, plan.results[0])]
+    return checked_pair(call, out, [(plan.shape, dtype) for dtype in plan.results])
+
+
+def checked_pair(call: Call, out: Any, results: list[tuple[Shape, DType]]) -> list[cupy.ndarray]:
+    """The `out` of a function with two results."""
+    if not isinstance(out, tuple | list) or len(out) != 2 or any(x is None for x in out):
+        raise TypeError(call.message("out", "be a tuple of two arrays", type(out).__name__))
+    pair = [call.out(out[i], *results[i], f"out[{i}]") for i in range(2)]
+    if overlap(*pair):
+        raise ValueError(call.message("out[1]", "not overlap out[0]", "an array that does"))
+    return pair
