@@ -1,0 +1,225 @@
+"""cuBLAS's GEMMs on NumPy. Each public method stands in for CuPy's wrapper of the same name."""
+
+import ctypes
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from cupy.cuda import get_current_stream
+
+from . import memory, tracing
+from .errors import KernelFault
+from .native import machine, state
+
+# cudaDataType
+_F32, _F64, _F16, _C64, _C128, _BF16 = 0, 1, 2, 4, 5, 14
+_DTYPES = {
+    _F32: np.dtype(np.float32),
+    _F64: np.dtype(np.float64),
+    _F16: np.dtype(np.float16),
+    _C64: np.dtype(np.complex64),
+    _C128: np.dtype(np.complex128),
+    _BF16: np.dtype(ml_dtypes.bfloat16),
+}
+# cublasComputeType_t; the code after each is its pedantic twin.
+_COMPUTE_16F, _COMPUTE_32F, _COMPUTE_64F = 64, 68, 70
+_FAST_32F = (74, 75, 77)  # may round float32 inputs to float16, bfloat16 or TF32; exact here
+# CuPy also takes a cudaDataType for the compute type.
+_LEGACY_COMPUTE = {
+    _F16: _COMPUTE_16F,
+    _F32: _COMPUTE_32F,
+    _C64: _COMPUTE_32F,
+    _F64: _COMPUTE_64F,
+    _C128: _COMPUTE_64F,
+}
+# The (compute, input, output) types that cublasGemmEx accepts, and the type of alpha and beta for each.
+_SCALE_TYPES = {
+    (compute + pedantic, source, result): scale
+    for compute, source, result, scale in (
+        (_COMPUTE_16F, _F16, _F16, _F16),
+        (_COMPUTE_32F, _F16, _F16, _F32),
+        (_COMPUTE_32F, _F16, _F32, _F32),
+        (_COMPUTE_32F, _BF16, _BF16, _F32),
+        (_COMPUTE_32F, _BF16, _F32, _F32),
+        (_COMPUTE_32F, _F32, _F32, _F32),
+        (_COMPUTE_32F, _C64, _C64, _C64),
+        (_COMPUTE_64F, _F64, _F64, _F64),
+        (_COMPUTE_64F, _C128, _C128, _C128),
+    )
+    for pedantic in (0, 1)
+} | {(compute, type, type): type for compute in _FAST_32F for type in (_F32, _C64)}
+_NO_TRANSPOSE, _TRANSPOSE, _CONJUGATE_TRANSPOSE = 0, 1, 2
+_SCALARS_ON_DEVICE = 1
+
+
+@dataclass
+class _Handle:
+    device: int
+    stream: int = 0
+    math_mode: int = 0
+    pointer_mode: int = 0
+
+
+class _Matrices(NamedTuple):
+    """A batch of column-major matrices as they lie in memory. `leading` and `stride` are in elements."""
+
+    name: str
+    address: int
+    dtype: np.dtype[Any]
+    batch: int
+    rows: int
+    columns: int
+    leading: int
+    stride: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.batch if self.stride else 1) * self.rows * self.columns * self.dtype.itemsize
+
+    def check(self, device: int) -> None:
+        if self.leading < max(1, self.rows):
+            raise _refusal(f"the leading dimension of {self.name} is {self.leading}, for {self.rows} rows")
+        if not self.batch * self.rows * self.columns:
+            return
+        if self.address % self.dtype.itemsize:
+            raise _refusal(f"{self.name} is misaligned")
+        memory.check(*self._span(), f"cublas_gemm: {self.name} spans")
+        if machine.device_of(self.address) != device:
+            raise KernelFault(f"cublas_gemm: {self.name} belongs to another device than the handle")
+
+    def view(self) -> np.ndarray:
+        start, size = self._span()
+        buffer = np.frombuffer((ctypes.c_char * size).from_address(start), np.uint8)
+        strides = [step * self.dtype.itemsize for step in (self.stride, 1, self.leading)]
+        return np.ndarray(
+            (self.batch, self.rows, self.columns), self.dtype, buffer, self.address - start, strides
+        )
+
+    def read(self, dtype: np.dtype[Any], operation: int = _NO_TRANSPOSE) -> np.ndarray:
+        if not all(machine.rows_are_written(*columns) for columns in self._columns()):
+            raise KernelFault(f"cublas_gemm reads {self.name}, but nothing has written some of this memory")
+        values = self.view().astype(dtype, copy=False)
+        if operation == _CONJUGATE_TRANSPOSE:
+            values = values.conj()
+        return values if operation == _NO_TRANSPOSE else values.swapaxes(1, 2)
+
+    def write(self, values: np.ndarray) -> None:
+        self.view()[...] = values
+        for columns in self._columns():
+            machine.mark_rows_written(*columns)
+
+    def _span(self) -> tuple[int, int]:
+        reach, size = (self.batch - 1) * self.stride, self.dtype.itemsize
+        return self.address + min(reach, 0) * size, (
+            abs(reach) + (self.columns - 1) * self.leading + self.rows
+        ) * size
+
+    def _columns(self) -> list[tuple[int, int, int, int]]:
+        size = self.dtype.itemsize
+        starts = (self.address + i * self.stride * size for i in range(self.batch))
+        return [(start, self.rows * size, self.columns, self.leading * size) for start in starts]
+
+
+class Cublas:
+    def __init__(self) -> None:
+        self._numbers = itertools.count(1)
+        self._handles: dict[int, _Handle] = {}
+
+    def create(self) -> int:
+        handle = next(self._numbers)
+        self._handles[handle] = _Handle(machine.cuda_getDevice())
+        return handle
+
+    def destroy(self, handle: int) -> None:
+        del self._handles[handle]
+
+    def setStream(self, handle: int, stream: int) -> None:
+        self._handles[handle].stream = stream
+
+    def getStream(self, handle: int) -> int:
+        return self._handles[handle].stream
+
+    def setMathMode(self, handle: int, mode: int) -> None:
+        self._handles[handle].math_mode = mode
+
+    def getMathMode(self, handle: int) -> int:
+        return self._handles[handle].math_mode
+
+    def setPointerMode(self, handle: int, mode: int) -> None:
+        self._handles[handle].pointer_mode = mode
+
+    def getPointerMode(self, handle: int) -> int:
+        return self._handles[handle].pointer_mode
+
+    # fmt: off
+    def gemmStridedBatchedEx(
+        self, handle: int, transa: int, transb: int, m: int, n: int, k: int, alpha: int,
+        a: int, a_type: int, lda: int, a_stride: int,
+        b: int, b_type: int, ldb: int, b_stride: int, beta: int,
+        c: int, c_type: int, ldc: int, c_stride: int, batch: int, compute: int, algorithm: int,
+    ) -> None:
+        # fmt: on
+        if max(m, n, k, lda, ldb, ldc, batch) >= 2**31:
+            raise OverflowError("value too large to convert to int")
+        if min(m, n, k, batch) < 0 or not {transa, transb} <= {_NO_TRANSPOSE, _TRANSPOSE, _CONJUGATE_TRANSPOSE}:
+            raise _refusal("a size is negative or an operation unknown")
+        scale_type = _SCALE_TYPES.get((_LEGACY_COMPUTE.get(compute, compute), a_type, c_type))
+        if scale_type is None or a_type != b_type:
+            raise _refusal(f"compute type {compute} does not go with data types {a_type}, {b_type} and {c_type}")
+        context = self._handles[handle]
+        if context.device != machine.cuda_getDevice():
+            raise _refusal(f"the handle is of device {context.device}, which is not current")
+
+        # CuPy's wrapper puts the handle on the current stream before every call.
+        context.stream = get_current_stream().ptr
+
+        left = _Matrices("A", a, _DTYPES[a_type], batch, *((k, m) if transa else (m, k)), lda, a_stride)
+        right = _Matrices("B", b, _DTYPES[b_type], batch, *((n, k) if transb else (k, n)), ldb, b_stride)
+        result = _Matrices("C", c, _DTYPES[c_type], batch, m, n, ldc, c_stride)
+        for operand in (left, right, result):
+            operand.check(context.device)
+        if not batch * m * n:
+            return
+        if batch > 1 and not c_stride:
+            raise _refusal("the matrices of C overlap")
+        scale, keep = (_scalar(context, address, _DTYPES[scale_type]) for address in (alpha, beta))
+
+        if not state.skipping:
+            dtype = np.promote_types(_DTYPES[scale_type], np.float32)
+            with np.errstate(all="ignore"):
+                if k and scale:
+                    # Transposed, so that the product comes out in C's column-major order.
+                    product = right.read(dtype, transb).swapaxes(1, 2) @ left.read(dtype, transa).swapaxes(1, 2)
+                    values = scale * product.swapaxes(1, 2)
+                else:
+                    values = np.zeros((), dtype)
+                result.write(values + keep * result.read(dtype) if keep else values)
+        tracing.record(
+            "cublas_gemm",
+            context.device,
+            context.stream,
+            bytes_read=left.nbytes + right.nbytes + (result.nbytes if keep else 0),
+            bytes_written=result.nbytes,
+            flops=2 * m * n * k * batch,
+        )
+
+    def gemmEx(self, handle: int, *arguments: int) -> None:
+        *head, b, b_type, ldb, beta, c, c_type, ldc, compute, algorithm = arguments
+        self.gemmStridedBatchedEx(handle, *head, 0, b, b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, compute, algorithm)
+
+    def sgemmEx(self, handle: int, *arguments: int) -> None:
+        self.gemmEx(handle, *arguments, _COMPUTE_32F, -1)
+
+
+def _scalar(context: _Handle, address: int, dtype: np.dtype[Any]) -> Any:
+    if context.pointer_mode == _SCALARS_ON_DEVICE:
+        memory.check(address, dtype.itemsize, "cublas_gemm: alpha or beta spans")
+    elif machine.device_of(address) >= 0:
+        raise _refusal("alpha or beta is in device memory, and the pointer mode says host")
+    return np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)[0]
+
+
+def _refusal(reason: str) -> KernelFault:
+    return KernelFault(f"cuBLAS would refuse this GEMM: {reason}")

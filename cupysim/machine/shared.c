@@ -1,0 +1,176 @@
+// Shared memory: bounds, unwritten reads, races, bank conflicts and asynchronous copies.
+//
+// Each cell remembers its last write and the reads since. Two accesses by different threads race, if
+// either writes, unless a barrier or a warp sync that both took part in lies between them. The check
+// does not depend on the order in which the warps happened to run.
+#include "machine.h"
+
+enum { SEVERAL_WARPS = 0xff, BANKS = 32 };
+
+typedef struct {
+  u64 written_at, read_at;
+  Lanes readers;
+  u16 writer;
+  u8 reader_warp, write;  // `write` is the Access of the last write
+} Cell;
+
+static u8* memory;
+static Cell* cells;  // one per `shared_granule` bytes
+static u32 granule_shift;
+
+void prepare_shared(void) {
+  static size_t memory_capacity, cells_capacity;
+  size_t size = launch.kernel->dynamic_shared_start + launch.dynamic_shared_bytes, before = cells_capacity;
+  granule_shift = __builtin_ctz(launch.kernel->shared_granule);
+  memory = grow(memory, &memory_capacity, size);
+  cells = grow(cells, &cells_capacity, (size >> granule_shift) * sizeof(Cell));
+  // The clock never goes back, so what earlier blocks left in the cells is too old to matter.
+  if (cells_capacity != before) memset(cells, 0, cells_capacity);
+}
+
+// Of `others` in the same warp, those whose doings at `time` are not ordered before what `lane` does now.
+INLINE Lanes unordered_lanes(const Warp* w, u32 lane, Lanes others, u64 time) {
+  if (time < w->synced_at) return 0;
+  others &= ~(1u << lane);
+  if (time < w->partly_synced_at) EACH_LANE(l, others) others &= ~((u32)(time < w->lane_synced_at[lane][l]) << l);
+  return others;
+}
+
+INLINE void check_last_write(Warp* w, u32 lane, const Cell* cell, u32 address, Access access) {
+  const char* action = access == READ ? "read" : "write";
+  if (cell->written_at < launch.block_started_at) {
+    if (access & READ) fault(w, lane, "shared read at %#x: nothing has written this memory", address);
+  } else if (cell->write == ASYNC_WRITE) {
+    fault(w, lane, "shared %s at %#x while a cp.async by thread %u is in flight there: wait for it first", action,
+          address, cell->writer);
+  } else if (cell->written_at >= launch.barrier_at && !(access == ATOMIC && cell->write == ATOMIC) &&
+             (cell->writer / LANES != w->index ||
+              unordered_lanes(w, lane, 1u << cell->writer % LANES, cell->written_at))) {
+    fault(w, lane, "race on shared memory at %#x: this %s follows a write by thread %u with no barrier between",
+          address, action, cell->writer);
+  }
+}
+
+INLINE void record_read(const Warp* w, u32 lane, Cell* cell) {
+  if (cell->read_at < launch.barrier_at) {
+    cell->reader_warp = w->index;
+    cell->readers = 1u << lane;
+  } else if (cell->reader_warp == w->index) {
+    cell->readers = unordered_lanes(w, lane, cell->readers, cell->read_at) | 1u << lane;
+  } else {
+    cell->reader_warp = SEVERAL_WARPS;
+  }
+  cell->read_at = launch.now;
+}
+
+INLINE void record_write(Warp* w, u32 lane, Cell* cell, u32 address, Access access) {
+  if (cell->read_at >= launch.barrier_at &&
+      (cell->reader_warp != w->index || unordered_lanes(w, lane, cell->readers, cell->read_at)))
+    fault(w, lane, "race on shared memory at %#x: this write follows another thread's read with no barrier between",
+          address);
+  cell->written_at = launch.now;
+  cell->writer = w->index * LANES + lane;
+  cell->write = access;
+}
+
+u8* access_shared(Warp* w, u32 lane, u32 address, u32 width, Access access) {
+  const Kernel* kernel = launch.kernel;
+  u64 end = (u64)address + width, dynamic = kernel->dynamic_shared_start;
+  bool inside = address >= dynamic ? end <= dynamic + launch.dynamic_shared_bytes
+                                   : end <= dynamic && kernel->shared_map[address] && kernel->shared_map[end - 1];
+  if (!inside)
+    fault(w, lane, "shared %s of %u bytes at %#x out of bounds (the launch has %u static and %u dynamic bytes)",
+          access == READ ? "read" : "write", width, address, kernel->static_shared_bytes,
+          launch.dynamic_shared_bytes);
+  for (Cell *cell = cells + (address >> granule_shift), *stop = cells + (end >> granule_shift); cell < stop; cell++) {
+    check_last_write(w, lane, cell, address, access);
+    access == READ ? record_read(w, lane, cell) : record_write(w, lane, cell, address, access);
+  }
+  return memory + address;
+}
+
+INSTRUCTION(bar_warp_sync, 1) {
+  const u32* members = OPERAND(0);
+  if (!gather_members(w, members)) return;
+  launch.now++;
+  for (Lanes rest = w->on, group; rest; rest &= ~group) {
+    group = members[__builtin_ctz(rest)] & w->on;
+    if (group == w->present) {
+      w->synced_at = launch.now;
+      return;
+    }
+    // Each member learns what any of them had seen, so order carries across a chain of syncs.
+    u64 seen[LANES] = {0};
+    EACH_LANE(member, group) EVERY_LANE(l) seen[l] = MAX(seen[l], w->lane_synced_at[member][l]);
+    EACH_LANE(member, group) seen[member] = launch.now;
+    EACH_LANE(member, group) memcpy(w->lane_synced_at[member], seen, sizeof seen);
+    w->partly_synced_at = launch.now;
+  }
+}
+
+// A wavefront moves 128 bytes, a word per bank. So 64-bit accesses are served by half-warps and 128-bit
+// ones by quarter-warps, and each further word that such a group wants from one bank costs another.
+void count_bank_conflicts(Lanes lanes, const u64 address[LANES], u32 width) {
+  u32 unit = MAX(width, 4), group = 4 * BANKS / unit;
+  for (u32 first = 0; first < LANES; first += group) {
+    u32 wanted[BANKS][LANES], wavefronts = 1;
+    u8 depth[BANKS] = {0};
+    EACH_LANE(l, lanes & ALL_LANES >> (LANES - group) << first) {
+      u32 index = (u32)address[l] / unit, bank = index % group, i = 0;
+      while (i < depth[bank] && wanted[bank][i] != index) i++;
+      if (i == depth[bank]) wanted[bank][depth[bank]++] = index;
+      wavefronts = MAX(wavefronts, depth[bank]);
+    }
+    launch.record.bank_conflicts += wavefronts - 1;
+  }
+}
+
+// Operands: shared address, global address, bytes to read (the rest is zero-filled). The data is held
+// back until its wait, and any access to the destination before then faults.
+INSTRUCTION(cp_async, VARIADIC) {
+  u64 sources[LANES];
+  u8* targets[LANES];
+  Lanes reading = 0;
+  locate(w, SHARED, w->on, OPERAND(0), in->immediate, in->count, ASYNC_WRITE, targets);
+  if (w->copy_count + LANES > w->copy_capacity)
+    w->copies = realloc(w->copies, (w->copy_capacity = 2 * w->copy_capacity + LANES) * sizeof(AsyncCopy));
+  EACH_LANE(l, w->on) {
+    AsyncCopy* copy = &w->copies[w->copy_count++];
+    *copy = (AsyncCopy){l, w->committed_groups[l], targets[l] - memory, in->count};
+    u32 size = OPERAND(2)[l];
+    if (!size) continue;
+    sources[l] = read_wide(OPERAND(1), l);
+    if (size > copy->size) fault(w, l, "cp.async of %u bytes is told to read %u", copy->size, size);
+    if (sources[l] % copy->size) fault(w, l, "misaligned read of %u bytes at %p", copy->size, (void*)sources[l]);
+    check_global(w, l, sources[l], size, READ);
+    memcpy(copy->data, (void*)sources[l], size);
+    reading |= 1u << l;
+  }
+  if (state.tracing && reading) count_request(reading, sources, in->count, READ);
+}
+
+INSTRUCTION(cp_async_commit_group, 0) { EVERY_LANE(l) w->committed_groups[l] += w->enabled[l] & 1; }
+
+// Lands each lane's committed groups, except for its `spared` newest.
+static void land_copies(Warp* w, u32 spared) {
+  u32 kept = 0;
+  for (const AsyncCopy* copy = w->copies; copy < w->copies + w->copy_count; copy++) {
+    if (!w->enabled[copy->lane] || w->committed_groups[copy->lane] - copy->group <= spared) {
+      w->copies[kept++] = *copy;
+      continue;
+    }
+    memcpy(memory + copy->address, copy->data, copy->size);
+    for (u32 i = copy->address >> granule_shift; i < (copy->address + copy->size) >> granule_shift; i++) {
+      cells[i].written_at = launch.now;
+      cells[i].write = WRITE;
+    }
+  }
+  w->copy_count = kept;
+}
+
+INSTRUCTION(cp_async_wait_group, 1) { land_copies(w, OPERAND(0)[0]); }
+
+INSTRUCTION(cp_async_wait_all, 0) {
+  run_cp_async_commit_group(w, in);
+  land_copies(w, 0);
+}

@@ -1,0 +1,37 @@
+"""Device memory as the host sees it. A device address is also a host address."""
+
+import weakref
+
+from .errors import KernelFault
+from .native import machine
+
+
+def adopt(owner: object, address: int, size: int, device: int) -> None:
+    """Makes `size` bytes of host memory count as written memory of `device` for as long as `owner` lives.
+
+    A range within memory that the device already has is allowed, and keeps that memory alive.
+    """
+    if not size:
+        return
+    if not machine.adopt(address, size, device):
+        raise ValueError(
+            f"{size} bytes at {address:#x} overlap the edge of an allocation, or another device's"
+        )
+    weakref.finalize(owner, machine.release, address)
+
+
+def expose(address: int, size: int) -> None:
+    """Prepares device memory for direct use by the host, whose reads and writes the simulator cannot see.
+
+    Bytes that nothing has written become poison, and count as written from now on.
+    """
+    if size:
+        check(address, size, "exposing")
+        machine.copy_bytes(address, address, size)
+        machine.mark_rows_written(address, size, 1, 0)
+
+
+def check(address: int, size: int, action: str) -> None:
+    """Faults unless the range lies within one allocation."""
+    if problem := machine.check_range(address, size):
+        raise KernelFault(f"{action} {size} bytes at {address:#x}: {problem.decode()}")
