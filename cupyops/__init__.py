@@ -39,6 +39,16 @@ from ._arithmetic import (
     square,
     subtract,
 )
+from ._cosine import (
+    byol_loss,
+    byol_loss_backward,
+    cosine_embedding_loss,
+    cosine_embedding_loss_backward,
+    cosine_similarity,
+    cosine_similarity_backward,
+    normalize,
+    normalize_backward,
+)
 from ._logic import (
     copy,
     equal,
@@ -81,6 +91,8 @@ from ._math import (
 )
 from ._matmul import matmul
 from ._reductions import max, mean, min, sum
+from ._softmax import nt_xent_softmax, softmax, softmax_backward
+from ._triplet import triplet_margin_loss, triplet_margin_loss_backward
 from ._value_and_grad import value_and_grad
 
 __version__ = "0.1.0"
@@ -95,11 +107,17 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "byol_loss",
+    "byol_loss_backward",
     "ceil",
     "clamp",
     "copy",
     "cos",
     "cosh",
+    "cosine_embedding_loss",
+    "cosine_embedding_loss_backward",
+    "cosine_similarity",
+    "cosine_similarity_backward",
     "divide",
     "elu",
     "elu_backward",
@@ -131,7 +149,10 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "normalize",
+    "normalize_backward",
     "not_equal",
+    "nt_xent_softmax",
     "pow",
     "prelu",
     "prelu_backward",
@@ -151,6 +172,8 @@ __all__ = [
     "silu_backward",
     "sin",
     "sinh",
+    "softmax",
+    "softmax_backward",
     "softplus",
     "softplus_backward",
     "sqrt",
@@ -161,6 +184,8 @@ __all__ = [
     "swiglu_backward",
     "tan",
     "tanh",
+    "triplet_margin_loss",
+    "triplet_margin_loss_backward",
     "value_and_grad",
     "where",
 ]

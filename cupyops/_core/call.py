@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeAlias
 import cupy
 import numpy as np
 
-from .dtypes import ANY, DType, Scalar, TypeSet
+from .dtypes import ANY, FLOATS, DType, Scalar, TypeSet
 from .overlap import overlaps_itself
 
 
@@ -101,6 +101,14 @@ class Call:
         if type(scalar) not in types.scalars:
             raise TypeError(self.message(argument, f"be {types.description}", f"the scalar {scalar!r}"))
         return scalar
+
+    def grad(self, value: Any, shape: Shape) -> Any:
+        """The incoming gradient of a result of this shape: a float, or an array that broadcasts to it."""
+        grad = self.operand("grad", value, FLOATS)
+        if not isinstance(grad, cupy.ndarray):
+            return self.real("grad", grad)
+        self.broadcasts_to("grad", grad.shape, shape)
+        return grad
 
     def out(self, value: Any, shape: Shape, dtype: DType, argument: str = "out") -> cupy.ndarray | None:
         """An optional array that receives a result of exactly this shape and type."""

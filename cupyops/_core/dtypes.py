@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -28,7 +29,7 @@ _COMPLEX_NAMES: dict[DType, str] = {
     np.dtype(np.complex64): "complex<float>",
     np.dtype(np.complex128): "complex<double>",
 }
-_C_NAMES = {None: "Absent", BOOL: "bool", **_FLOAT_NAMES, **_INTEGER_NAMES, **_COMPLEX_NAMES}
+_C_NAMES = {BOOL: "bool", **_FLOAT_NAMES, **_INTEGER_NAMES, **_COMPLEX_NAMES}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ ANY = TypeSet(
 
 def c_name(dtype: DType | None) -> str:
     """The type's name in kernels_cu/common/types.cuh. None is an operand that is left out."""
-    return _C_NAMES[dtype]
+    return "Absent" if dtype is None else _C_NAMES[dtype]
 
 
 def compute_type(dtype: DType) -> DType:
@@ -64,7 +65,11 @@ def compute_type(dtype: DType) -> DType:
 
 def promote(kinds: Iterable[Kind]) -> DType:
     """NumPy 2's promotion, in which bfloat16 ranks as float16 does and the two together give float32."""
-    operands = list(kinds)
+    return _promote(*kinds)
+
+
+@lru_cache(maxsize=1024, typed=True)  # typed, since the dtype float64 equals the weak `float`
+def _promote(*operands: Kind) -> DType:
     dtypes = {kind for kind in operands if isinstance(kind, np.dtype)}
     weak_scalars = [kind() for kind in operands if isinstance(kind, type)]
     if BFLOAT16 not in dtypes:

@@ -4,14 +4,14 @@ The loss, its `_backward` and `value_and_grad` are three requests to that functi
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
 import cupy
 
 from .call import Call, Shape
-from .dtypes import FLOATS
 
-REDUCTIONS = ("mean", "sum", "none")
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+REDUCTIONS = get_args(Reduction)
 
 Function = TypeVar("Function", bound=Callable[..., cupy.ndarray])
 
@@ -23,12 +23,7 @@ class Request(NamedTuple):
     grad: Any = 1.0
 
     def checked_grad(self, call: Call, shape: Shape) -> Any:
-        """The incoming gradient of a result of this shape: a float, or an array that broadcasts to it."""
-        grad = call.operand("grad", self.grad, FLOATS)
-        if not isinstance(grad, cupy.ndarray):
-            return call.real("grad", grad)
-        call.broadcasts_to("grad", grad.shape, shape)
-        return grad
+        return call.grad(self.grad, shape)
 
 
 class Answer(NamedTuple):

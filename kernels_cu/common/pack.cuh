@@ -65,10 +65,11 @@ struct Pack {
     return bit_cast<Pack>(parts);
   }
 
+  // To global memory. As a plain assignment, the compiler often splits the access into single words.
   __device__ void store(T* address) const {
     const auto parts = bit_cast<Values<Access, kAccesses>>(*this);
 #pragma unroll
-    for (int i = 0; i < kAccesses; ++i) reinterpret_cast<Access*>(address)[i] = parts[i];
+    for (int i = 0; i < kAccesses; ++i) __stwb(reinterpret_cast<Access*>(address) + i, parts[i]);
   }
 
   // The ragged forms: one access where the address allows it, else item by item.

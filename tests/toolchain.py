@@ -1,0 +1,90 @@
+"""The real compiler without a card: a Kernel as machine code for any architecture."""
+
+import hashlib
+import json
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from cuda.bindings import nvrtc
+from cuda.pathfinder import find_nvidia_binary_utility
+
+from cupyops._core import launch
+from cupyops._core.diagnosis import cache_folder
+
+ARCHITECTURES = (75, 80, 86, 90, 100, 120)
+SPILL_FREE = (80, 90)
+
+
+@dataclass
+class MachineCode:
+    registers: int
+    spilled_bytes: int
+    instructions: list[str]  # SASS opcodes with their modifiers, such as LDG.E.128
+
+    def count(self, pattern):
+        return sum(bool(re.match(pattern, opcode)) for opcode in self.instructions)
+
+
+@contextmanager
+def launched_kernels():
+    """Collects the RawModule kernels that the block launches, each once."""
+    kernels, compiled = [], launch._compiled
+
+    def record(kernel, device):
+        if kernel not in kernels:
+            kernels.append(kernel)
+        return compiled(kernel, device)
+
+    with mock.patch.object(launch, "_compiled", record):
+        yield kernels
+
+
+def machine_code(kernel, architecture):
+    """Compiled as CuPy compiles it on such a card. Results are kept beside CuPy's own cache."""
+    options = [*launch.OPTIONS, "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{architecture}"]
+    key = repr((kernel.code, kernel.expression, options, _checked(nvrtc.nvrtcVersion())))
+    saved = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.sass.json"
+    if not saved.exists():
+        report = json.dumps(vars(_compile(kernel, options)))
+        saved.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=saved.parent, delete=False) as partial:
+            partial.write(report)
+        Path(partial.name).replace(saved)
+    return MachineCode(**json.loads(saved.read_text()))
+
+
+def _checked(result):
+    status, *values = result
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, status
+    return values
+
+
+def _fetch(program, size_of, contents_of):
+    buffer = bytes(*_checked(size_of(program)))
+    _checked(contents_of(program, buffer))
+    return buffer
+
+
+def _compile(kernel, options):
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"kernel.cu", 0, [], []))
+    _checked(nvrtc.nvrtcAddNameExpression(program, kernel.expression.encode()))
+    flags = [option.encode() for option in (*options, "--ptxas-options=-v")]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+    log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
+        cubin.flush()
+        command = [find_nvidia_binary_utility("nvdisasm"), "--print-code", cubin.name]
+        sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    _checked(nvrtc.nvrtcDestroyProgram(program))
+    return MachineCode(
+        registers=max(map(int, re.findall(r"Used (\d+) registers", log))),
+        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        instructions=re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?(?!NOP)([A-Z][\w.]*)", sass),
+    )
