@@ -46,7 +46,12 @@ def launched_kernels():
 
 def machine_code(kernel, architecture):
     """Compiled as CuPy compiles it on such a card. Results are kept beside CuPy's own cache."""
-    options = [*launch.OPTIONS, "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{architecture}"]
+    options = [
+        *launch.OPTIONS,
+        "-ftz=true",
+        "--device-as-default-execution-space",
+        f"-arch=sm_{architecture}",
+    ]
     key = repr((kernel.code, kernel.expression, options, _checked(nvrtc.nvrtcVersion())))
     saved = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.sass.json"
     if not saved.exists():

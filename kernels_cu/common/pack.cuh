@@ -65,11 +65,21 @@ struct Pack {
     return bit_cast<Pack>(parts);
   }
 
-  // To global memory. As a plain assignment, the compiler often splits the access into single words.
+  // To global memory.
   __device__ void store(T* address) const {
-    const auto parts = bit_cast<Values<Access, kAccesses>>(*this);
+    if constexpr (kAlignment == 16) {
+      // Written as an assignment, the compiler often splits this into four stores.
 #pragma unroll
-    for (int i = 0; i < kAccesses; ++i) __stwb(reinterpret_cast<Access*>(address) + i, parts[i]);
+      for (int i = 0; i < kAccesses; ++i) {
+        const Word* part = words + 4 * i;
+        asm volatile(
+            "st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address) + 16 * i),
+            "r"(part[0]), "r"(part[1]), "r"(part[2]), "r"(part[3])
+            : "memory");
+      }
+    } else {
+      *reinterpret_cast<Access*>(address) = bit_cast<Access>(*this);
+    }
   }
 
   // The ragged forms: one access where the address allows it, else item by item.

@@ -1,0 +1,172 @@
+"""Every op's values: in each type, on each path, in each layout, and at the special values."""
+
+import itertools
+from contextlib import nullcontext
+
+import cupy
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cupyops as ops
+import cupysim
+from tests.support import (
+    FLOATS,
+    LAYOUTS,
+    bfloat16,
+    float32,
+    float64,
+    host,
+    laid_out,
+    rounded,
+    tuned_paths,
+    widened,
+)
+from tests.table import OPS, activations, each_op, each_op_and_type, usual_type
+
+SHAPE = (24, 72)  # whole packs, and more than a tile in one direction
+PATHS = {"general": nullcontext, "tuned": tuned_paths}
+
+
+def run_and_verify(op, inputs, layouts=("dense",)):
+    """The arrays take the layouts in turn."""
+    arrays = {
+        name: laid_out(x, layout) for (name, x), layout in zip(inputs.items(), itertools.cycle(layouts))
+    }
+    results = op(arrays)
+    assert all(type(result) is cupy.ndarray for result in results)
+    op.verify([host(result) for result in results], inputs)
+    for name in inputs.keys() - op.writes:
+        assert host(arrays[name]).tobytes() == inputs[name].tobytes(), f"{name} was changed"
+    return results
+
+
+def test_every_public_function_has_a_record():
+    assert {op.name for op in OPS} == set(ops.__all__) - {"value_and_grad"}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@each_op_and_type()
+def test_values_and_result_type(op, dtype, path):
+    with PATHS[path]():
+        results = run_and_verify(op, op.inputs(SHAPE, dtype))
+    assert {result.dtype for result in results} == {np.dtype(op.result_type(dtype))}
+
+
+@each_op_and_type(lambda op: op.arrays, lambda op, dtype: op.thorough and dtype in (bfloat16, float32))
+def test_every_layout(op, dtype):
+    for layout, shape in itertools.product(LAYOUTS, (SHAPE, (19, 67))):
+        inputs = op.inputs(shape, dtype)
+        with tuned_paths():
+            run_and_verify(op, inputs, [layout])
+            run_and_verify(op, inputs, ["dense", layout])
+        if shape == SHAPE:
+            run_and_verify(op, inputs, [layout])
+
+
+@each_op(lambda op: op.arrays)
+def test_awkward_layouts(op):
+    inputs = op.inputs((19, 67), usual_type(op))
+    run_and_verify(op, inputs, ["reversed", "strided", "transposed"])
+    with tuned_paths():
+        run_and_verify(op, inputs, ["ragged", "misaligned"])
+
+
+@each_op(lambda op: op.takes_empty and op.arrays)
+def test_no_rows(op):
+    run_and_verify(op, op.inputs((0, 4), usual_type(op)))
+
+
+@each_op_and_type(lambda op: op.elementwise, lambda op, dtype: op.thorough and dtype == float32)
+def test_any_rank(op, dtype):
+    for shape in [(), (1,), (2, 1, 3, 1, 2, 2, 3)]:
+        run_and_verify(op, op.inputs(shape, dtype), ["transposed", "dense"])
+
+
+def special_values(dtype):
+    if dtype in FLOATS:
+        info = ml_dtypes.finfo(dtype)
+        sizes = [0, float(info.smallest_normal), 0.5, 1, 2.5, 3, 20, float(info.max), np.inf]
+        return rounded([*sizes, *(-np.array(sizes)), np.nan], dtype)
+    if dtype.kind == "b":
+        return np.array([False, True])
+    info = np.iinfo(dtype)
+    return np.unique(np.array([0, 1, 2, 7, info.max, info.min, *([-1, -7] if info.min else [])], dtype))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@each_op_and_type(
+    lambda op: op.elementwise, lambda op, dtype: op.thorough or dtype in (usual_type(op), np.int32)
+)
+def test_special_values(op, dtype, path):
+    axes = {name: special_values(x.dtype) for name, x in op.inputs((1,), dtype).items()}
+    for factor in axes.keys() & {"grad", "up"}:  # accuracy is promised for the activation, not its multiples
+        axes[factor] = rounded([0, 1, -0.5, np.nan], dtype)
+    grids = np.meshgrid(*axes.values())
+    with PATHS[path]():
+        run_and_verify(
+            op,
+            {name: np.resize(grid, -(-grid.size // 8) * 8) for name, grid in zip(axes, grids, strict=True)},
+        )
+
+
+@each_op(lambda op: not op.elementwise and op.arrays and float32 in op.types)
+def test_nan_reaches_the_result(op):
+    for name, clean in op.inputs(SHAPE, float32).items():
+        if clean.dtype != float32:
+            continue
+        inputs = op.inputs(SHAPE, float32)
+        inputs[name].flat[min(1, clean.size - 1)] = np.nan
+        results = op({name: cupy.asarray(x) for name, x in inputs.items()})
+        if any(np.isnan(expected).any() for expected in op.expected(inputs)):
+            assert any(np.isnan(host(result)).any() for result in results), name
+
+
+def is_unary(op):
+    return op.elementwise and op.types[0] in FLOATS and op.arrays.keys() - {"grad", "up"} in ({"x"}, {"gate"})
+
+
+@each_op_and_type(is_unary, lambda op, dtype: dtype.itemsize == 2 and dtype in FLOATS)
+def test_whole_range(op, dtype):
+    """All 65,536 values of a 16-bit type. Wider floats get bfloat16's with random low bits."""
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype if dtype.itemsize == 2 else bfloat16)
+    if dtype.itemsize != 2:
+        with np.errstate(invalid="ignore"):
+            values = rounded(widened(values) * np.random.default_rng(0).uniform(1, 1.008, values.size), dtype)
+    if dtype in (bfloat16, float32):
+        values = np.where(
+            np.abs(widened(values)) < 2.0**-126, np.zeros(1, dtype), values
+        )  # subnormals may be zero
+    inputs = {name: np.ones_like(values) if name in ("grad", "up") else values for name in op.arrays}
+    run_and_verify(op, inputs)
+
+
+@pytest.mark.sim
+@each_op_and_type(
+    lambda op: op in activations.OPS and is_unary(op), lambda op, dtype: dtype in (bfloat16, float32)
+)
+def test_activations_with_the_worst_approximate_instructions(op, dtype):
+    inputs = op.inputs((1 << 16,), dtype)
+    tails = np.concatenate([np.linspace(-90, 90, 1 << 15), np.linspace(-14, 14, 1 << 15)])
+    inputs["x" if "x" in inputs else "gate"] = rounded(tails, dtype)
+    with cupysim.perturb_approx():
+        run_and_verify(op, inputs)
+
+
+@each_op(lambda op: op.forward)
+def test_gradient_matches_finite_differences(op):
+    inputs = op.inputs((6, 5), float64)
+    gradients = op({name: cupy.asarray(x) for name, x in inputs.items()})
+    grad = inputs.pop("grad")
+    rng, step = np.random.default_rng(1), 1e-6
+
+    def weighted_value(name, change):
+        (value,) = op.forward({n: cupy.asarray(x + change if n == name else x) for n, x in inputs.items()})
+        return np.sum(host(value) * grad)
+
+    for name, gradient in zip(inputs, gradients, strict=False):
+        direction = rng.normal(size=inputs[name].shape)
+        slope = (weighted_value(name, step * direction) - weighted_value(name, -step * direction)) / (
+            2 * step
+        )
+        assert np.sum(host(gradient) * direction) == pytest.approx(slope, rel=1e-6, abs=1e-7), name
