@@ -3,7 +3,9 @@
 
 static const char* const SPACE_NAMES[] = {"global", "shared", "local", "parameter"};
 
-static const char* verb(Access access) { return access == READ ? "read" : access == ATOMIC ? "atomic" : "write"; }
+static const char* verb(Access access) {
+  return access == READ ? "read" : access == ATOMIC ? "atomic" : "write";
+}
 
 void check_global(Warp* w, u32 lane, u64 address, u32 width, Access access) {
   Allocation* a = find_allocation(address);
@@ -15,7 +17,8 @@ void check_global(Warp* w, u32 lane, u64 address, u32 width, Access access) {
   } else if (access & READ && !is_written(a, address, width)) {
     problem = "nothing has written this memory";
   }
-  if (problem) fault(w, lane, "global %s of %u bytes at %p: %s", verb(access), width, (void*)address, problem);
+  if (problem)
+    fault(w, lane, "global %s of %u bytes at %p: %s", verb(access), width, (void*)address, problem);
   if (access & WRITE) mark_written(a, address, width);
 }
 
@@ -27,7 +30,8 @@ static void check_request(Warp* w, Lanes lanes, const u64 address[LANES], u32 wi
     u64 start = a->start, last = a->size - width;
     EVERY_LANE(l) outside[l] = address[l] - start > last;
     if (!(nonzero_lanes(outside) & lanes) && (!a->unwritten || access == WRITE)) {
-      if (a->unwritten) EACH_LANE(l, lanes) mark_written(a, address[l], width);
+      if (a->unwritten)
+        EACH_LANE(l, lanes) mark_written(a, address[l], width);
       return;
     }
   }
@@ -70,8 +74,9 @@ static void locate_in(Warp* w, Space space, Lanes lanes, const u64 address[LANES
   } else {
     EACH_LANE(l, lanes) {
       u64 at = (u32)address[l], end = at + width;
-      bool inside = space == LOCAL ? end <= kernel->local_bytes && kernel->local_map[at] && kernel->local_map[end - 1]
-                                   : end <= kernel->parameter_bytes && access == READ;
+      bool inside = space == LOCAL
+                        ? end <= kernel->local_bytes && kernel->local_map[at] && kernel->local_map[end - 1]
+                        : end <= kernel->parameter_bytes && access == READ;
       if (!inside) fault(w, l, "%s %s of %u bytes out of bounds", SPACE_NAMES[space], verb(access), width);
       host[l] = (space == LOCAL ? w->local + (size_t)l * kernel->local_bytes : launch.parameters) + at;
     }
@@ -120,53 +125,53 @@ static u8* locate_dense(Warp* w, const Instruction* in, u32 width, Access access
 }
 
 // Operands of ld and st: the address, then `count` rows. Constant counts let the dense loops vectorise.
-#define LOADS(T)                                                                            \
-  INLINE void load_dense_##T(Warp* w, const Instruction* in, const T* memory, u32 count) {      \
-    Row values[4];                                                                              \
-    EVERY_LANE(l) {                                                                             \
+#define LOADS(T)                                                                                            \
+  INLINE void load_dense_##T(Warp* w, const Instruction* in, const T* memory, u32 count) {                  \
+    Row values[4];                                                                                          \
+    EVERY_LANE(l) {                                                                                         \
       _Pragma("GCC unroll 4") for (u32 i = 0; i < count; i++) values[i][l] = memory[(size_t)l * count + i]; \
-    }                                                                                           \
-    for (u32 i = 0; i < count; i++) memcpy(OPERAND(1 + i), values[i], sizeof(Row));             \
-  }                                                                                             \
-  INSTRUCTION(ld_##T, VARIADIC) {                                                               \
-    u32 count = in->count;                                                                      \
-    const T* dense = count <= 4 ? (T*)locate_dense(w, in, count * sizeof(T), READ) : NULL;      \
-    if (dense && count == 1) return load_dense_##T(w, in, dense, 1);                            \
-    if (dense && count == 2) return load_dense_##T(w, in, dense, 2);                            \
-    if (dense) return load_dense_##T(w, in, dense, 4);                                          \
-    u8* host[LANES];                                                                            \
-    locate(w, in->space, w->on, OPERAND(0), in->immediate, count * sizeof(T), READ, host);      \
-    for (u32 i = 0; i < count; i++) {                                                           \
-      u32* row = OPERAND(1 + i);                                                                \
-      EACH_LANE(l, w->on) row[l] = ((T*)host[l])[i];                                            \
-    }                                                                                           \
-  }                                                                                             \
-  INSTRUCTION(ld_parameter_##T, VARIADIC) {                                                     \
-    for (u32 i = 0; i < in->count; i++) {                                                       \
-      u32 value = ((T*)(launch.parameters + in->immediate))[i], *row = OPERAND(1 + i);          \
-      EVERY_LANE(l) write_lane(w, row, l, value);                                               \
-    }                                                                                           \
+    }                                                                                                       \
+    for (u32 i = 0; i < count; i++) memcpy(OPERAND(1 + i), values[i], sizeof(Row));                         \
+  }                                                                                                         \
+  INSTRUCTION(ld_##T, VARIADIC) {                                                                           \
+    u32 count = in->count;                                                                                  \
+    const T* dense = count <= 4 ? (T*)locate_dense(w, in, count * sizeof(T), READ) : NULL;                  \
+    if (dense && count == 1) return load_dense_##T(w, in, dense, 1);                                        \
+    if (dense && count == 2) return load_dense_##T(w, in, dense, 2);                                        \
+    if (dense) return load_dense_##T(w, in, dense, 4);                                                      \
+    u8* host[LANES];                                                                                        \
+    locate(w, in->space, w->on, OPERAND(0), in->immediate, count * sizeof(T), READ, host);                  \
+    for (u32 i = 0; i < count; i++) {                                                                       \
+      u32* row = OPERAND(1 + i);                                                                            \
+      EACH_LANE(l, w->on) row[l] = ((T*)host[l])[i];                                                        \
+    }                                                                                                       \
+  }                                                                                                         \
+  INSTRUCTION(ld_parameter_##T, VARIADIC) {                                                                 \
+    for (u32 i = 0; i < in->count; i++) {                                                                   \
+      u32 value = ((T*)(launch.parameters + in->immediate))[i], *row = OPERAND(1 + i);                      \
+      EVERY_LANE(l) write_lane(w, row, l, value);                                                           \
+    }                                                                                                       \
   }
 
-#define STORES(T)                                                                               \
-  INLINE void store_dense_##T(Warp* w, const Instruction* in, T* memory, u32 count) {           \
-    const u32* rows[] = {OPERAND(1), OPERAND(2), OPERAND(3), OPERAND(4)};                       \
-    EVERY_LANE(l) {                                                                             \
+#define STORES(T)                                                                                         \
+  INLINE void store_dense_##T(Warp* w, const Instruction* in, T* memory, u32 count) {                     \
+    const u32* rows[] = {OPERAND(1), OPERAND(2), OPERAND(3), OPERAND(4)};                                 \
+    EVERY_LANE(l) {                                                                                       \
       _Pragma("GCC unroll 4") for (u32 i = 0; i < count; i++) memory[(size_t)l * count + i] = rows[i][l]; \
-    }                                                                                           \
-  }                                                                                             \
-  INSTRUCTION(st_##T, VARIADIC) {                                                               \
-    u32 count = in->count;                                                                      \
-    T* dense = count <= 4 ? (T*)locate_dense(w, in, count * sizeof(T), WRITE) : NULL;           \
-    if (dense && count == 1) return store_dense_##T(w, in, dense, 1);                           \
-    if (dense && count == 2) return store_dense_##T(w, in, dense, 2);                           \
-    if (dense) return store_dense_##T(w, in, dense, 4);                                         \
-    u8* host[LANES];                                                                            \
-    locate(w, in->space, w->on, OPERAND(0), in->immediate, count * sizeof(T), WRITE, host);     \
-    for (u32 i = 0; i < count; i++) {                                                           \
-      const u32* row = OPERAND(1 + i);                                                          \
-      EACH_LANE(l, w->on)((T*)host[l])[i] = row[l];                                             \
-    }                                                                                           \
+    }                                                                                                     \
+  }                                                                                                       \
+  INSTRUCTION(st_##T, VARIADIC) {                                                                         \
+    u32 count = in->count;                                                                                \
+    T* dense = count <= 4 ? (T*)locate_dense(w, in, count * sizeof(T), WRITE) : NULL;                     \
+    if (dense && count == 1) return store_dense_##T(w, in, dense, 1);                                     \
+    if (dense && count == 2) return store_dense_##T(w, in, dense, 2);                                     \
+    if (dense) return store_dense_##T(w, in, dense, 4);                                                   \
+    u8* host[LANES];                                                                                      \
+    locate(w, in->space, w->on, OPERAND(0), in->immediate, count * sizeof(T), WRITE, host);               \
+    for (u32 i = 0; i < count; i++) {                                                                     \
+      const u32* row = OPERAND(1 + i);                                                                    \
+      EACH_LANE(l, w->on) ((T*)host[l])[i] = row[l];                                                      \
+    }                                                                                                     \
   }
 
 LOADS(u8)
@@ -179,25 +184,25 @@ STORES(u16)
 STORES(u32)
 
 // Operands: the address, the old value's destination, `b` and `c`. `a` is the value in memory.
-#define ATOMIC_UPDATE(name, T, ...)                                                   \
-  INSTRUCTION(atom_##name##_##T, VARIADIC) {                                          \
-    u8* host[LANES];                                                                  \
-    locate(w, in->space, w->on, OPERAND(0), in->immediate, sizeof(T), ATOMIC, host);  \
-    EACH_LANE(l, w->on) {                                                             \
-      u64 old = 0, bits[] = {read_wide(OPERAND(2), l), read_wide(OPERAND(3), l)};     \
-      T a = *(T*)host[l], b = *(T*)&bits[0], c = *(T*)&bits[1];                       \
-      memcpy(&old, &a, sizeof a);                                                     \
-      *(T*)host[l] = __VA_ARGS__;                                                     \
-      OPERAND(1)[l] = old;                                                            \
-      if (sizeof(T) == 8) w->rows[in->operand[1] + 1][l] = old >> 32;                 \
-    }                                                                                 \
+#define ATOMIC_UPDATE(name, T, ...)                                                  \
+  INSTRUCTION(atom_##name##_##T, VARIADIC) {                                         \
+    u8* host[LANES];                                                                 \
+    locate(w, in->space, w->on, OPERAND(0), in->immediate, sizeof(T), ATOMIC, host); \
+    EACH_LANE(l, w->on) {                                                            \
+      u64 old = 0, bits[] = {read_wide(OPERAND(2), l), read_wide(OPERAND(3), l)};    \
+      T a = *(T*)host[l], b = *(T*)&bits[0], c = *(T*)&bits[1];                      \
+      memcpy(&old, &a, sizeof a);                                                    \
+      *(T*)host[l] = __VA_ARGS__;                                                    \
+      OPERAND(1)[l] = old;                                                           \
+      if (sizeof(T) == 8) w->rows[in->operand[1] + 1][l] = old >> 32;                \
+    }                                                                                \
   }
-#define ATOMIC_UNSIGNED(name, ...)        \
-  ATOMIC_UPDATE(name, u32, __VA_ARGS__)   \
+#define ATOMIC_UNSIGNED(name, ...)      \
+  ATOMIC_UPDATE(name, u32, __VA_ARGS__) \
   ATOMIC_UPDATE(name, u64, __VA_ARGS__)
-#define ATOMIC_INTEGER(name, ...)         \
-  ATOMIC_UNSIGNED(name, __VA_ARGS__)      \
-  ATOMIC_UPDATE(name, s32, __VA_ARGS__)   \
+#define ATOMIC_INTEGER(name, ...)       \
+  ATOMIC_UNSIGNED(name, __VA_ARGS__)                       \
+  ATOMIC_UPDATE(name, s32, __VA_ARGS__) \
   ATOMIC_UPDATE(name, s64, __VA_ARGS__)
 
 INLINE f32 flushed(f32 x) { return as_f32(flush(as_u32(x), 1u << 31)); }

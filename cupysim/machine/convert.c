@@ -18,7 +18,8 @@ INLINE u32 to_f16(f32 x) {
   u32 magnitude = as_u32(x) & 0x7fffffff;
   u32 normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   u32 subnormal = as_u32(fabsf(x) + 0.5f) - as_u32(0.5f);  // the sum's last bit is worth 2^-24
-  return x != x ? 0x7fff : (fabsf(x) < 0x1p-14f ? subnormal : MIN(normal, 0x7c00)) | (as_u32(x) >> 16 & 0x8000);
+  return x != x ? 0x7fff
+                : (fabsf(x) < 0x1p-14f ? subnormal : MIN(normal, 0x7c00)) | (as_u32(x) >> 16 & 0x8000);
 }
 
 // Steps a 16-bit neighbour of `x` to the other one if it lies on the wrong side.
@@ -94,7 +95,8 @@ static void read_singles(const Instruction* in, const u32* row, f32* values) {
 static void write_singles(Warp* w, const Instruction* in, f32* values) {
   u32 subnormals = subnormal_mask(in), *d = OPERAND(0);
   if (in->type == F32) {
-    if (in->flags & SAT) EVERY_LANE(l) values[l] = values[l] > 0 ? MIN(values[l], 1) : 0;
+    if (in->flags & SAT)
+      EVERY_LANE(l) values[l] = values[l] > 0 ? MIN(values[l], 1) : 0;
     EVERY_LANE(l) put_f32(w, d, l, values[l], subnormals);
   } else {
     Row bits;
@@ -152,7 +154,8 @@ INSTRUCTION(cvt_integer, 2) {
 INSTRUCTION(cvt_single, 2) {
   f32 x[LANES];
   read_singles(in, OPERAND(1), x);
-  if (in->flags & INTEGRAL) EVERY_LANE(l) x[l] = rintf(x[l]);
+  if (in->flags & INTEGRAL)
+    EVERY_LANE(l) x[l] = rintf(x[l]);
   write_singles(w, in, x);
 }
 
@@ -160,12 +163,14 @@ INSTRUCTION(cvt_single, 2) {
 INSTRUCTION(cvt_double, 2) {
   f64 x[LANES];
   read_doubles(in, OPERAND(1), x);
-  if (in->flags & INTEGRAL) EVERY_LANE(l) x[l] = rint(x[l]);
+  if (in->flags & INTEGRAL)
+    EVERY_LANE(l) x[l] = rint(x[l]);
   if (in->type < F16) {
     write_doubles_as_integers(w, in, x);
   } else if (in->type == F64) {
     u32* d = OPERAND(0);
-    if (in->flags & SAT) EVERY_LANE(l) x[l] = x[l] > 0 ? MIN(x[l], 1) : 0;
+    if (in->flags & SAT)
+      EVERY_LANE(l) x[l] = x[l] > 0 ? MIN(x[l], 1) : 0;
     EVERY_LANE(l) write_wide(w, d, l, as_u64(x[l]));
   } else {
     f32 singles[LANES];

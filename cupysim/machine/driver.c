@@ -63,8 +63,9 @@ EXPORT PyObject* cuda_free(intptr_t address) {
   return PyObject_CallFunction(check_status, "i", CUDA_ERROR_INVALID_VALUE);
 }
 
-#define REFUSE(format, ...) \
-  PyErr_Format(kernel_fault, "a card would refuse this launch: " format "\n  kernel %s", __VA_ARGS__, kernel->name)
+#define REFUSE(format, ...)                                                                           \
+  PyErr_Format(kernel_fault, "a card would refuse this launch: " format "\n  kernel %s", __VA_ARGS__, \
+               kernel->name)
 
 EXPORT PyObject* cuda_launchKernel(const Kernel* kernel, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz,
                                    u32 dynamic_shared_bytes, intptr_t stream, void** arguments) {
@@ -87,8 +88,9 @@ EXPORT PyObject* cuda_launchKernel(const Kernel* kernel, u32 gx, u32 gy, u32 gz,
 
   launch.kernel = kernel;
   launch.dynamic_shared_bytes = dynamic_shared_bytes;
-  launch.record = (Record){kernel->name_index, {gx, gy, gz}, {bx, by, bz}, current_device, stream,
-                           kernel->static_shared_bytes + dynamic_shared_bytes};
+  launch.record =
+      (Record){kernel->name_index, {gx, gy, gz}, {bx, by, bz},
+               current_device,     stream,       kernel->static_shared_bytes + dynamic_shared_bytes};
   if (!state.skipping) {
     for (u32 i = 0; i < kernel->parameter_count; i++)
       memcpy(launch.parameters + kernel->parameters[i].start, arguments[i], kernel->parameters[i].size);

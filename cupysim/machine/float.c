@@ -38,11 +38,11 @@ static f32 perturb(f64 exact, f64 bound) {
 static f64 ulp(f32 x) { return as_f32(as_u32(x) & 0x7f800000) * 0x1p-23; }
 
 // `bound` is the manual's greatest error, in terms of the operands and the exact result `y`.
-#define APPROXIMATE(name, inputs, exact, bound)                                        \
-  TYPED(name##_exact, inputs, f32, exact)                                              \
-  TYPED(name##_perturbed, inputs, f32, ({ f64 y = exact; perturb(y, bound); }))        \
-  INSTRUCTION(name##_f32, inputs + 1) {                                                \
-    (state.perturbed ? run_##name##_perturbed_f32 : run_##name##_exact_f32)(w, in);    \
+#define APPROXIMATE(name, inputs, exact, bound)                                     \
+  TYPED(name##_exact, inputs, f32, exact)                                                                             \
+  TYPED(name##_perturbed, inputs, f32, ({ f64 y = exact; perturb(y, bound); }))                                                                             \
+  INSTRUCTION(name##_f32, inputs + 1) {                                             \
+    (state.perturbed ? run_##name##_perturbed_f32 : run_##name##_exact_f32)(w, in); \
   }
 
 // The double-precision seeds read and write only the upper word.
@@ -85,8 +85,8 @@ HALF(tanh_approx, 1, tanh(a))
 TYPED(rcp_approx, 1, f64, upper_word(1 / upper_word(a)))
 TYPED(rsqrt_approx, 1, f64, in->flags & FTZ ? upper_word(1 / sqrt(upper_word(a))) : 1 / sqrt(a))
 
-#define TEST(name, ...)                                            \
-  MIXED(testp_##name##_f32, 1, pred, f32, f32, f32, __VA_ARGS__)   \
+#define TEST(name, ...) \
+  MIXED(testp_##name##_f32, 1, pred, f32, f32, f32, __VA_ARGS__)                 \
   MIXED(testp_##name##_f64, 1, pred, f64, f64, f64, __VA_ARGS__)
 TEST(finite, fabs(a) < INFINITY)
 TEST(infinite, fabs(a) == INFINITY)

@@ -8,9 +8,9 @@
 #include "machine.h"
 
 enum {
-  ALIGNMENT = 256,          // all that cudaMalloc promises
-  MAPPED_FROM = 32 << 20,   // mapped with no claim on swap, so that a trace can exceed the host's memory
-  QUARANTINE_LENGTH = 64,   // freed blocks wait here, so that a stale pointer does not hit their successors
+  ALIGNMENT = 256,         // all that cudaMalloc promises
+  MAPPED_FROM = 32 << 20,  // mapped with no claim on swap, so that a trace can exceed the host's memory
+  QUARANTINE_LENGTH = 64,  // freed blocks wait here, so that a stale pointer does not hit their successors
   QUARANTINED_UP_TO = 1 << 20,
 };
 
@@ -58,7 +58,8 @@ const char* describe_stray(u64 address) {
 }
 
 static void insert(Allocation allocation) {
-  if (count == capacity) allocations = realloc(allocations, (capacity = 2 * capacity + 64) * sizeof allocation);
+  if (count == capacity)
+    allocations = realloc(allocations, (capacity = 2 * capacity + 64) * sizeof allocation);
   size_t i = count_starting_by(allocation.start);
   memmove(allocations + i + 1, allocations + i, (count++ - i) * sizeof allocation);
   allocations[i] = allocation;

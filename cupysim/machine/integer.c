@@ -14,14 +14,17 @@ INLINE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
 INLINE u32 apply_truth_table(u32 a, u32 b, u32 c, u32 table) {
   u32 result = 0;
 #pragma GCC unroll 8
-  for (u32 i = 0; i < 8; i++) result |= -(table >> i & 1) & (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  for (u32 i = 0; i < 8; i++)
+    result |= -(table >> i & 1) & (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
   return result;
 }
 
 INLINE u64 low_bits(u32 count) { return count >= 64 ? ~0ull : (1ull << count) - 1; }
 INLINE u32 low_bits32(u32 count) { return count >= 32 ? ~0u : (1u << count) - 1; }
 
-static u64 extract_unsigned(u64 a, u8 start, u8 length) { return start > 63 ? 0 : a >> start & low_bits(length); }
+static u64 extract_unsigned(u64 a, u8 start, u8 length) {
+  return start > 63 ? 0 : a >> start & low_bits(length);
+}
 
 static s64 extract_signed(s64 a, u8 start, u8 length) {
   u32 unused = 64 - MIN(length, 64);
@@ -64,19 +67,20 @@ UNSIGNED(cnot, 1, !a)
 TYPED(add_sat, 2, s32, MAX(INT32_MIN, MIN(INT32_MAX, (s64)a + b)))
 TYPED(sub_sat, 2, s32, MAX(INT32_MIN, MIN(INT32_MAX, (s64)a - b)))
 
-// The manual leaves division by zero unspecified. Up to 32 bits a quotient of doubles is exact, and vectorises.
+// The manual leaves division by zero unspecified. Up to 32 bits a quotient of doubles is exact, and
+// vectorises.
 #define QUOTIENT(a, b) (BITS == 64 ? a / b : (__typeof__(a))((f64)a / b))
 SIGNED(div, 2, b == 0 ? -1 : b == -1 ? -a : QUOTIENT(a, b))
 SIGNED(rem, 2, b == 0 ? -1 : b == -1 ? 0 : a - QUOTIENT(a, b) * b)
 UNSIGNED(div, 2, b == 0 ? -1 : QUOTIENT(a, b))
 UNSIGNED(rem, 2, b == 0 ? -1 : a - QUOTIENT(a, b) * b)
 
-#define HIGH_PRODUCTS(T, Wide)                  \
-  TYPED(mul_hi, 2, T, (Wide)a * b >> BITS)      \
+#define HIGH_PRODUCTS(T, Wide) \
+  TYPED(mul_hi, 2, T, (Wide)a * b >> BITS)                        \
   TYPED(mad_hi, 3, T, ((Wide)a * b >> BITS) + c)
-#define WIDE_PRODUCTS(T, Wide)                              \
-  HIGH_PRODUCTS(T, Wide)                                    \
-  MIXED(mul_wide_##T, 2, Wide, T, T, T, (Wide)a * b)        \
+#define WIDE_PRODUCTS(T, Wide) \
+  HIGH_PRODUCTS(T, Wide)       \
+  MIXED(mul_wide_##T, 2, Wide, T, T, T, (Wide)a * b)                        \
   MIXED(mad_wide_##T, 3, Wide, T, T, Wide, (Wide)a * b + c)
 WIDE_PRODUCTS(u16, u32)
 WIDE_PRODUCTS(s16, s32)
@@ -88,17 +92,17 @@ TYPED(mul24_lo, 2, u32, (a & 0xffffff) * (b & 0xffffff))
 TYPED(mul24_lo, 2, s32, (a << 8 >> 8) * (b << 8 >> 8))
 
 // lower.py builds add.cc, subc, madc and the rest from these; `c` is the incoming carry.
-#define CARRIES(T)                                                      \
-  MIXED(addc_##T, 3, T, T, T, pred, a + b + c)                          \
-  MIXED(subc_##T, 3, T, T, T, pred, a - b - c)                          \
-  MIXED(addc_carry_##T, 3, pred, T, T, pred, c ? a + b + 1 <= a : a + b < a) \
+#define CARRIES(T) \
+  MIXED(addc_##T, 3, T, T, T, pred, a + b + c)            \
+  MIXED(subc_##T, 3, T, T, T, pred, a - b - c)            \
+  MIXED(addc_carry_##T, 3, pred, T, T, pred, c ? a + b + 1 <= a : a + b < a)            \
   MIXED(subc_carry_##T, 3, pred, T, T, pred, c ? a <= b : a < b)
 CARRIES(u32)
 CARRIES(u64)
 
-#define SHIFTS(U, S)                                        \
-  MIXED(shl_##U, 2, U, U, u32, U, b < BITS ? a << b : 0)    \
-  MIXED(shr_##U, 2, U, U, u32, U, b < BITS ? a >> b : 0)    \
+#define SHIFTS(U, S) \
+  MIXED(shl_##U, 2, U, U, u32, U, b < BITS ? a << b : 0)              \
+  MIXED(shr_##U, 2, U, U, u32, U, b < BITS ? a >> b : 0)              \
   MIXED(shr_##S, 2, S, S, u32, S, a >> MIN(b, BITS - 1))
 SHIFTS(u16, s16)
 SHIFTS(u32, s32)
@@ -108,14 +112,14 @@ TYPED(shf_r_wrap, 3, u32, ((u64)b << 32 | a) >> (c & 31))
 TYPED(shf_l_clamp, 3, u32, ((u64)b << 32 | a) << MIN(c, 32) >> 32)
 TYPED(shf_r_clamp, 3, u32, ((u64)b << 32 | a) >> MIN(c, 32))
 
-#define BIT_FIELDS(U, S)                                                          \
-  MIXED(popc_##U, 1, u32, U, U, U, __builtin_popcountll(a))                       \
-  MIXED(clz_##U, 1, u32, U, U, U, BITS - 1 - top_bit(a))                          \
-  MIXED(bfind_##U, 1, u32, U, U, U, top_bit(a))                                   \
-  MIXED(bfind_##S, 1, u32, S, S, S, top_bit(a < 0 ? ~a : a))                      \
-  MIXED(bfind_shiftamt_##U, 1, u32, U, U, U, a ? BITS - 1 - top_bit(a) : -1)      \
-  MIXED(bfe_##U, 3, U, U, u32, u32, extract_unsigned(a, b, c))                    \
-  MIXED(bfe_##S, 3, S, S, u32, u32, extract_signed(a, b, c))                      \
+#define BIT_FIELDS(U, S) \
+  MIXED(popc_##U, 1, u32, U, U, U, __builtin_popcountll(a))                  \
+  MIXED(clz_##U, 1, u32, U, U, U, BITS - 1 - top_bit(a))                  \
+  MIXED(bfind_##U, 1, u32, U, U, U, top_bit(a))                  \
+  MIXED(bfind_##S, 1, u32, S, S, S, top_bit(a < 0 ? ~a : a))                  \
+  MIXED(bfind_shiftamt_##U, 1, u32, U, U, U, a ? BITS - 1 - top_bit(a) : -1)                  \
+  MIXED(bfe_##U, 3, U, U, u32, u32, extract_unsigned(a, b, c))                  \
+  MIXED(bfe_##S, 3, S, S, u32, u32, extract_signed(a, b, c))                  \
   TYPED(brev, 1, U, reverse_bits(a) >> (64 - BITS))
 BIT_FIELDS(u32, s32)
 BIT_FIELDS(u64, s64)

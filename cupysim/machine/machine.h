@@ -55,8 +55,8 @@ struct Instruction {
   u32 guard;      // row of the guarding predicate; 0 for none
   u8 flags, rounding, space;
   u8 type, source_type;
-  u8 count;  // of rows that a load or store moves, or of bytes that cp.async does
-  u8 outcomes;     // of a comparison, those that count as true
+  u8 count;     // of rows that a load or store moves, or of bytes that cp.async does
+  u8 outcomes;  // of a comparison, those that count as true
   u32 line;
   u32 operand[14];  // rows, destinations first
 };
@@ -124,7 +124,7 @@ struct Warp {
   Lanes at_barrier;  // parked at a block-wide barrier
   u32 pc, stop;      // the active lanes run while pc < stop
   u32 parked_pc[LANES];
-  u64 synced_at, partly_synced_at;  // times of the last sync of the whole warp, and of part of it
+  u64 synced_at, partly_synced_at;   // times of the last sync of the whole warp, and of part of it
   u64 lane_synced_at[LANES][LANES];  // [a][b]: what lane b did before this time, lane a has seen
   AsyncCopy* copies;
   u32 copy_count, copy_capacity, committed_groups[LANES];
@@ -174,7 +174,7 @@ void count_bank_conflicts(Lanes lanes, const u64 address[LANES], u32 width);
 void widen(const Instruction* in, Type type, const u32* row, u32 half, f32* values);
 void narrow(const Instruction* in, const f32* values, u32 half, u32* row);
 
-#define BIT_CAST(From, To) \
+#define BIT_CAST(From, To)                     \
   INLINE To To##_from_bits_of_##From(From x) { \
     To y;                                      \
     memcpy(&y, &x, sizeof y);                  \

@@ -32,8 +32,8 @@ void fault(const Warp* w, u32 lane, const char* format, ...) {
   snprintf(message, sizeof message,
            "%s\n  kernel %.800s, block (%u, %u, %u), thread (%u, %u, %u)\n  PTX line %u: %.*s", cause,
            launch.kernel->name, launch.block_index[0], launch.block_index[1], launch.block_index[2],
-           launch.thread_index[0][thread], launch.thread_index[1][thread], launch.thread_index[2][thread], line,
-           (int)MIN(strcspn(text, "\n"), 300), text);
+           launch.thread_index[0][thread], launch.thread_index[1][thread], launch.thread_index[2][thread],
+           line, (int)MIN(strcspn(text, "\n"), 300), text);
   longjmp(on_fault, 1);
 }
 
@@ -126,7 +126,8 @@ bool gather_members(Warp* w, const u32* members) {
   Lanes strangers = arrived & ~nonzero_lanes(named), early = arrived & nonzero_lanes(lacking);
   if (strangers) {
     u32 lane = __builtin_ctz(strangers);
-    fault(w, lane, "lane %u runs a warp-wide instruction whose mask 0x%08x leaves it out", lane, members[lane]);
+    fault(w, lane, "lane %u runs a warp-wide instruction whose mask 0x%08x leaves it out", lane,
+          members[lane]);
   }
   w->waiting &= ~arrived;
   w->active = arrived;
@@ -167,7 +168,8 @@ static void reduce_at_barrier(const Instruction* in) {
   u32 result = votes;
   if (in->run == ptx_bar_red_and_pred.run) result = votes == threads;
   if (in->run == ptx_bar_red_or_pred.run) result = votes > 0;
-  for (Warp* w = warps; w < warps + warp_count; w++) EVERY_LANE(l) OPERAND(0)[l] = result;
+  for (Warp* w = warps; w < warps + warp_count; w++)
+    EVERY_LANE(l) OPERAND(0)[l] = result;
 }
 
 // Called when no warp can run. Returns false if that is because the block has finished.
@@ -262,16 +264,16 @@ const char* run_grid(void) {
   return NULL;
 }
 
-#define SPECIAL_REGISTER(name, value)                  \
-  INSTRUCTION(read_##name, 1) {                        \
-    u32* d = OPERAND(0);                               \
-    size_t first_thread = w->index * LANES;            \
-    (void)first_thread;                                \
-    EVERY_LANE(l) write_lane(w, d, l, value);          \
+#define SPECIAL_REGISTER(name, value)         \
+  INSTRUCTION(read_##name, 1) {               \
+    u32* d = OPERAND(0);                      \
+    size_t first_thread = w->index * LANES;   \
+    (void)first_thread;                       \
+    EVERY_LANE(l) write_lane(w, d, l, value); \
   }
-#define SPECIAL_VECTOR(name, values, suffix)    \
-  SPECIAL_REGISTER(name##_x, values[0] suffix)  \
-  SPECIAL_REGISTER(name##_y, values[1] suffix)  \
+#define SPECIAL_VECTOR(name, values, suffix)   \
+  SPECIAL_REGISTER(name##_x, values[0] suffix) \
+  SPECIAL_REGISTER(name##_y, values[1] suffix) \
   SPECIAL_REGISTER(name##_z, values[2] suffix)
 
 SPECIAL_VECTOR(tid, launch.thread_index, [first_thread + l])

@@ -32,7 +32,8 @@ void prepare_shared(void) {
 INLINE Lanes unordered_lanes(const Warp* w, u32 lane, Lanes others, u64 time) {
   if (time < w->synced_at) return 0;
   others &= ~(1u << lane);
-  if (time < w->partly_synced_at) EACH_LANE(l, others) others &= ~((u32)(time < w->lane_synced_at[lane][l]) << l);
+  if (time < w->partly_synced_at)
+    EACH_LANE(l, others) others &= ~((u32)(time < w->lane_synced_at[lane][l]) << l);
   return others;
 }
 
@@ -41,12 +42,13 @@ INLINE void check_last_write(Warp* w, u32 lane, const Cell* cell, u32 address, A
   if (cell->written_at < launch.block_started_at) {
     if (access & READ) fault(w, lane, "shared read at %#x: nothing has written this memory", address);
   } else if (cell->write == ASYNC_WRITE) {
-    fault(w, lane, "shared %s at %#x while a cp.async by thread %u is in flight there: wait for it first", action,
-          address, cell->writer);
+    fault(w, lane, "shared %s at %#x while a cp.async by thread %u is in flight there: wait for it first",
+          action, address, cell->writer);
   } else if (cell->written_at >= launch.barrier_at && !(access == ATOMIC && cell->write == ATOMIC) &&
              (cell->writer / LANES != w->index ||
               unordered_lanes(w, lane, 1u << cell->writer % LANES, cell->written_at))) {
-    fault(w, lane, "race on shared memory at %#x: this %s follows a write by thread %u with no barrier between",
+    fault(w, lane,
+          "race on shared memory at %#x: this %s follows a write by thread %u with no barrier between",
           address, action, cell->writer);
   }
 }
@@ -66,7 +68,8 @@ INLINE void record_read(const Warp* w, u32 lane, Cell* cell) {
 INLINE void record_write(Warp* w, u32 lane, Cell* cell, u32 address, Access access) {
   if (cell->read_at >= launch.barrier_at &&
       (cell->reader_warp != w->index || unordered_lanes(w, lane, cell->readers, cell->read_at)))
-    fault(w, lane, "race on shared memory at %#x: this write follows another thread's read with no barrier between",
+    fault(w, lane,
+          "race on shared memory at %#x: this write follows another thread's read with no barrier between",
           address);
   cell->written_at = launch.now;
   cell->writer = w->index * LANES + lane;
@@ -76,13 +79,16 @@ INLINE void record_write(Warp* w, u32 lane, Cell* cell, u32 address, Access acce
 u8* access_shared(Warp* w, u32 lane, u32 address, u32 width, Access access) {
   const Kernel* kernel = launch.kernel;
   u64 end = (u64)address + width, dynamic = kernel->dynamic_shared_start;
-  bool inside = address >= dynamic ? end <= dynamic + launch.dynamic_shared_bytes
-                                   : end <= dynamic && kernel->shared_map[address] && kernel->shared_map[end - 1];
+  bool inside = address >= dynamic
+                    ? end <= dynamic + launch.dynamic_shared_bytes
+                    : end <= dynamic && kernel->shared_map[address] && kernel->shared_map[end - 1];
   if (!inside)
-    fault(w, lane, "shared %s of %u bytes at %#x out of bounds (the launch has %u static and %u dynamic bytes)",
+    fault(w, lane,
+          "shared %s of %u bytes at %#x out of bounds (the launch has %u static and %u dynamic bytes)",
           access == READ ? "read" : "write", width, address, kernel->static_shared_bytes,
           launch.dynamic_shared_bytes);
-  for (Cell *cell = cells + (address >> granule_shift), *stop = cells + (end >> granule_shift); cell < stop; cell++) {
+  for (Cell *cell = cells + (address >> granule_shift), *stop = cells + (end >> granule_shift); cell < stop;
+       cell++) {
     check_last_write(w, lane, cell, address, access);
     access == READ ? record_read(w, lane, cell) : record_write(w, lane, cell, address, access);
   }
@@ -101,7 +107,8 @@ INSTRUCTION(bar_warp_sync, 1) {
     }
     // Each member learns what any of them had seen, so order carries across a chain of syncs.
     u64 seen[LANES] = {0};
-    EACH_LANE(member, group) EVERY_LANE(l) seen[l] = MAX(seen[l], w->lane_synced_at[member][l]);
+    EACH_LANE(member, group)
+      EVERY_LANE(l) seen[l] = MAX(seen[l], w->lane_synced_at[member][l]);
     EACH_LANE(member, group) seen[member] = launch.now;
     EACH_LANE(member, group) memcpy(w->lane_synced_at[member], seen, sizeof seen);
     w->partly_synced_at = launch.now;
@@ -141,7 +148,8 @@ INSTRUCTION(cp_async, VARIADIC) {
     if (!size) continue;
     sources[l] = read_wide(OPERAND(1), l);
     if (size > copy->size) fault(w, l, "cp.async of %u bytes is told to read %u", copy->size, size);
-    if (sources[l] % copy->size) fault(w, l, "misaligned read of %u bytes at %p", copy->size, (void*)sources[l]);
+    if (sources[l] % copy->size)
+      fault(w, l, "misaligned read of %u bytes at %p", copy->size, (void*)sources[l]);
     check_global(w, l, sources[l], size, READ);
     memcpy(copy->data, (void*)sources[l], size);
     reading |= 1u << l;
@@ -149,7 +157,9 @@ INSTRUCTION(cp_async, VARIADIC) {
   if (state.tracing && reading) count_request(reading, sources, in->count, READ);
 }
 
-INSTRUCTION(cp_async_commit_group, 0) { EVERY_LANE(l) w->committed_groups[l] += w->enabled[l] & 1; }
+INSTRUCTION(cp_async_commit_group, 0) {
+  EVERY_LANE(l) w->committed_groups[l] += w->enabled[l] & 1;
+}
 
 // Lands each lane's committed groups, except for its `spared` newest.
 static void land_copies(Warp* w, u32 spared) {

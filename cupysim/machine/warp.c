@@ -1,25 +1,27 @@
 // Instructions in which the lanes of a warp exchange values. None of them orders memory accesses.
 #include "machine.h"
 
-static void write_row(Warp* w, u32* row, const u32* values) { EVERY_LANE(l) write_lane(w, row, l, values[l]); }
+static void write_row(Warp* w, u32* row, const u32* values) {
+  EVERY_LANE(l) write_lane(w, row, l, values[l]);
+}
 
 // Operands: result, whether the source was in range, value, `b`, clamp and segment mask, members.
 // What comes from a lane that is not taking part is undefined on a card, and poison here.
-#define SHUFFLE(mode, source_lane, in_range)                                     \
-  INSTRUCTION(shfl_sync_##mode##_u32, 6) {                                       \
+#define SHUFFLE(mode, source_lane, in_range)                                             \
+  INSTRUCTION(shfl_sync_##mode##_u32, 6) {                                               \
     const u32 *a = OPERAND(2), *rb = OPERAND(3), *c = OPERAND(4), *members = OPERAND(5); \
-    if (!gather_members(w, members)) return;                                     \
-    Row from, valid, result;                                                     \
-    EVERY_LANE(l) {                                                              \
-      s32 lane = l, b = rb[l] & 31, segment = c[l] >> 8 & 31;                    \
-      s32 limit = (lane & segment) | (c[l] & 31 & ~segment), source = source_lane; \
-      valid[l] = in_range;                                                       \
-      from[l] = in_range ? source : lane;                                        \
-    }                                                                            \
-    Lanes on = w->on;                                                            \
-    EVERY_LANE(l) result[l] = a[from[l]] | (((members[l] & on) >> from[l] & 1) - 1); \
-    write_row(w, OPERAND(0), result);                                            \
-    write_row(w, OPERAND(1), valid);                                             \
+    if (!gather_members(w, members)) return;                                             \
+    Row from, valid, result;                                                             \
+    EVERY_LANE(l) {                                                                      \
+      s32 lane = l, b = rb[l] & 31, segment = c[l] >> 8 & 31;                            \
+      s32 limit = (lane & segment) | (c[l] & 31 & ~segment), source = source_lane;       \
+      valid[l] = in_range;                                                               \
+      from[l] = in_range ? source : lane;                                                \
+    }                                                                                    \
+    Lanes on = w->on;                                                                    \
+    EVERY_LANE(l) result[l] = a[from[l]] | (((members[l] & on) >> from[l] & 1) - 1);     \
+    write_row(w, OPERAND(0), result);                                                    \
+    write_row(w, OPERAND(1), valid);                                                     \
   }
 
 SHUFFLE(up, lane - b, source >= limit)
@@ -27,16 +29,16 @@ SHUFFLE(down, lane + b, source <= limit)
 SHUFFLE(bfly, lane ^ b, source <= limit)
 SHUFFLE(idx, (lane & segment) | (b & ~segment), source <= limit)
 
-#define VOTE(name, ...)                             \
-  INSTRUCTION(vote_sync_##name, 3) {                \
-    const u32* members = OPERAND(2);                \
-    if (!gather_members(w, members)) return;        \
-    Lanes on = w->on, all_ayes = nonzero_lanes(OPERAND(1)); \
-    u32* d = OPERAND(0);                            \
-    EVERY_LANE(l) {                                 \
+#define VOTE(name, ...)                                         \
+  INSTRUCTION(vote_sync_##name, 3) {                            \
+    const u32* members = OPERAND(2);                            \
+    if (!gather_members(w, members)) return;                    \
+    Lanes on = w->on, all_ayes = nonzero_lanes(OPERAND(1));     \
+    u32* d = OPERAND(0);                                        \
+    EVERY_LANE(l) {                                             \
       Lanes voters = members[l] & on, ayes = all_ayes & voters; \
-      write_lane(w, d, l, __VA_ARGS__);             \
-    }                                               \
+      write_lane(w, d, l, __VA_ARGS__);                         \
+    }                                                           \
   }
 
 VOTE(all_pred, ayes == voters)
@@ -44,21 +46,23 @@ VOTE(any_pred, ayes != 0)
 VOTE(uni_pred, ayes == 0 || ayes == voters)
 VOTE(ballot_u32, ayes)
 
-INSTRUCTION(activemask_u32, 1) { EVERY_LANE(l) write_lane(w, OPERAND(0), l, w->on); }
+INSTRUCTION(activemask_u32, 1) {
+  EVERY_LANE(l) write_lane(w, OPERAND(0), l, w->on);
+}
 
 // Operands: result, whether all members agree, value, members.
-#define MATCH(name, T, ...)                                                                        \
-  INSTRUCTION(match_##name##_sync_##T, 4) {                                                        \
-    if (!gather_members(w, OPERAND(3))) return;                                                    \
-    Row result, agreed;                                                                            \
-    EACH_LANE(l, w->on) {                                                                          \
-      Lanes members = OPERAND(3)[l] & w->on, equal = 0;                                            \
+#define MATCH(name, T, ...)                                                                                  \
+  INSTRUCTION(match_##name##_sync_##T, 4) {                                                                  \
+    if (!gather_members(w, OPERAND(3))) return;                                                              \
+    Row result, agreed;                                                                                      \
+    EACH_LANE(l, w->on) {                                                                                    \
+      Lanes members = OPERAND(3)[l] & w->on, equal = 0;                                                      \
       EACH_LANE(m, members) equal |= (u32)((T)read_wide(OPERAND(2), m) == (T)read_wide(OPERAND(2), l)) << m; \
-      agreed[l] = equal == members;                                                                \
-      result[l] = __VA_ARGS__;                                                                     \
-    }                                                                                              \
-    write_row(w, OPERAND(0), result);                                                              \
-    write_row(w, OPERAND(1), agreed);                                                              \
+      agreed[l] = equal == members;                                                                          \
+      result[l] = __VA_ARGS__;                                                                               \
+    }                                                                                                        \
+    write_row(w, OPERAND(0), result);                                                                        \
+    write_row(w, OPERAND(1), agreed);                                                                        \
   }
 
 MATCH(any, u32, equal)
@@ -66,19 +70,19 @@ MATCH(any, u64, equal)
 MATCH(all, u32, agreed[l] ? members : 0)
 MATCH(all, u64, agreed[l] ? members : 0)
 
-#define REDUX(name, T, ...)                                         \
-  INSTRUCTION(redux_sync_##name##_##T, 3) {                         \
-    if (!gather_members(w, OPERAND(2))) return;                     \
-    for (Lanes rest = w->on, group; rest; rest &= ~group) {         \
-      u32 first = __builtin_ctz(rest);                              \
-      group = OPERAND(2)[first] & rest;                             \
-      T a = OPERAND(1)[first];                                      \
-      EACH_LANE(l, group & ~(1u << first)) {                        \
-        T b = OPERAND(1)[l];                                        \
-        a = __VA_ARGS__;                                            \
-      }                                                             \
-      EACH_LANE(l, group) OPERAND(0)[l] = a;                        \
-    }                                                               \
+#define REDUX(name, T, ...)                                 \
+  INSTRUCTION(redux_sync_##name##_##T, 3) {                 \
+    if (!gather_members(w, OPERAND(2))) return;             \
+    for (Lanes rest = w->on, group; rest; rest &= ~group) { \
+      u32 first = __builtin_ctz(rest);                      \
+      group = OPERAND(2)[first] & rest;                     \
+      T a = OPERAND(1)[first];                              \
+      EACH_LANE(l, group & ~(1u << first)) {                \
+        T b = OPERAND(1)[l];                                \
+        a = __VA_ARGS__;                                    \
+      }                                                     \
+      EACH_LANE(l, group) OPERAND(0)[l] = a;                \
+    }                                                       \
   }
 
 REDUX(add, u32, a + b)
@@ -105,7 +109,8 @@ INSTRUCTION(ldmatrix, VARIADIC) {
   if (!gather_whole_warp(w)) return;
   u8* rows[LANES];
   Lanes pointing = ALL_LANES >> (LANES - 8 * in->count);
-  if (in->space == GENERIC) EACH_LANE(l, pointing) {
+  if (in->space == GENERIC)
+    EACH_LANE(l, pointing) {
       if (read_wide(OPERAND(0), l) >> WINDOW_SHIFT != SHARED) fault(w, l, "ldmatrix outside shared memory");
     }
   locate(w, SHARED, pointing, OPERAND(0), in->immediate, 16, READ, rows);
@@ -114,7 +119,8 @@ INSTRUCTION(ldmatrix, VARIADIC) {
     u32* d = OPERAND(1 + i);
     for (u32 row = 0; row < 8; row++) memcpy(matrix[row], rows[8 * i + row], 16);
     if (in->flags & TRANS) {
-      for (u32 l = 0; l < LANES; l++) d[l] = matrix[l % 4 * 2][l / 4] | (u32)matrix[l % 4 * 2 + 1][l / 4] << 16;
+      for (u32 l = 0; l < LANES; l++)
+        d[l] = matrix[l % 4 * 2][l / 4] | (u32)matrix[l % 4 * 2 + 1][l / 4] << 16;
     } else {
       memcpy(d, matrix, sizeof matrix);
     }
