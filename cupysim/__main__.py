@@ -34,7 +34,7 @@ def main() -> None:
     if options.is_module:
         runpy.run_module(options.program, run_name="__main__", alter_sys=True)
     else:
-        sys.path[0] = str(Path(options.program).resolve().parent)
+        sys.path.insert(0, str(Path(options.program).resolve().parent))
         runpy.run_path(options.program, run_name="__main__")
 
 

@@ -12,7 +12,16 @@ from pathlib import Path
 from numpy._core._multiarray_umath import __cpu_features__
 
 FLAGS = [
-    *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-fwrapv", "-fno-strict-aliasing"),
+    *(
+        "-O2",
+        "-ftree-vectorize",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-fopenmp-simd",
+        "-fwrapv",
+        "-fno-strict-aliasing",
+    ),
     # Every rounding must be the one that the PTX asks for; errno and exception flags only block vectorising.
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     *(("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ()),

@@ -91,7 +91,7 @@ class _Matrices(NamedTuple):
 
     def view(self) -> np.ndarray:
         start, size = self._span()
-        buffer = np.frombuffer((ctypes.c_char * size).from_address(start), np.uint8)
+        buffer = memoryview((ctypes.c_char * size).from_address(start))
         strides = [step * self.dtype.itemsize for step in (self.stride, 1, self.leading)]
         return np.ndarray(
             (self.batch, self.rows, self.columns), self.dtype, buffer, self.address - start, strides
@@ -153,21 +153,43 @@ class Cublas:
     def getPointerMode(self, handle: int) -> int:
         return self._handles[handle].pointer_mode
 
-    # fmt: off
     def gemmStridedBatchedEx(
-        self, handle: int, transa: int, transb: int, m: int, n: int, k: int, alpha: int,
-        a: int, a_type: int, lda: int, a_stride: int,
-        b: int, b_type: int, ldb: int, b_stride: int, beta: int,
-        c: int, c_type: int, ldc: int, c_stride: int, batch: int, compute: int, algorithm: int,
+        self,
+        handle: int,
+        transa: int,
+        transb: int,
+        m: int,
+        n: int,
+        k: int,
+        alpha: int,
+        a: int,
+        a_type: int,
+        lda: int,
+        a_stride: int,
+        b: int,
+        b_type: int,
+        ldb: int,
+        b_stride: int,
+        beta: int,
+        c: int,
+        c_type: int,
+        ldc: int,
+        c_stride: int,
+        batch: int,
+        compute: int,
+        algorithm: int,
     ) -> None:
-        # fmt: on
         if max(m, n, k, lda, ldb, ldc, batch) >= 2**31:
             raise OverflowError("value too large to convert to int")
-        if min(m, n, k, batch) < 0 or not {transa, transb} <= {_NO_TRANSPOSE, _TRANSPOSE, _CONJUGATE_TRANSPOSE}:
+        if min(m, n, k, batch) < 0 or not {transa, transb} <= {
+            _NO_TRANSPOSE,
+            _TRANSPOSE,
+            _CONJUGATE_TRANSPOSE,
+        }:
             raise _refusal("a size is negative or an operation unknown")
         scale_type = _SCALE_TYPES.get((_LEGACY_COMPUTE.get(compute, compute), a_type, c_type))
         if scale_type is None or a_type != b_type:
-            raise _refusal(f"compute type {compute} does not go with data types {a_type}, {b_type} and {c_type}")
+            raise _refusal(f"compute type {compute} does not go with types {a_type}, {b_type} and {c_type}")
         context = self._handles[handle]
         if context.device != machine.cuda_getDevice():
             raise _refusal(f"the handle is of device {context.device}, which is not current")
@@ -191,7 +213,9 @@ class Cublas:
             with np.errstate(all="ignore"):
                 if k and scale:
                     # Transposed, so that the product comes out in C's column-major order.
-                    product = right.read(dtype, transb).swapaxes(1, 2) @ left.read(dtype, transa).swapaxes(1, 2)
+                    product = right.read(dtype, transb).swapaxes(1, 2) @ left.read(dtype, transa).swapaxes(
+                        1, 2
+                    )
                     values = scale * product.swapaxes(1, 2)
                 else:
                     values = np.zeros((), dtype)
@@ -207,7 +231,8 @@ class Cublas:
 
     def gemmEx(self, handle: int, *arguments: int) -> None:
         *head, b, b_type, ldb, beta, c, c_type, ldc, compute, algorithm = arguments
-        self.gemmStridedBatchedEx(handle, *head, 0, b, b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, compute, algorithm)
+        as_batch = [*head, 0, b, b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, compute, algorithm]
+        self.gemmStridedBatchedEx(handle, *as_batch)
 
     def sgemmEx(self, handle: int, *arguments: int) -> None:
         self.gemmEx(handle, *arguments, _COMPUTE_32F, -1)

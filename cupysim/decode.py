@@ -82,6 +82,14 @@ def unsigned(type: str) -> str:
 
 @functools.cache
 def decode(head: str) -> Form:
+    """For instructions whose operands are all registers or values."""
+    form = _decode(head)
+    if form.operands == native.VARIADIC or "_" in head.partition(".")[0]:  # the machine's own, not PTX
+        raise unsupported(head)
+    return form
+
+
+def _decode(head: str) -> Form:
     opcode, *words = head.split(".")
     types = [unsigned(word) for word in words if word in TYPE_BITS]
     modifiers = [word for word in words if word not in TYPE_BITS]
@@ -101,7 +109,7 @@ def decode(head: str) -> Form:
     if opcode == "cvt":
         if modifiers or "pred" in types:
             raise unsupported(head)
-        form = handler(_conversion(*types, plain=not flags))
+        form = handler(_conversion(types[0], type, plain=not flags))
         return form._replace(type=types[0], source_type=type, flags=flags, rounding=rounding)
     if opcode in ("set", "setp"):
         result = types[0] if opcode == "set" else "pred"

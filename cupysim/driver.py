@@ -103,9 +103,9 @@ class Driver:
         if attribute == driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
             if not 0 <= value <= self._card.shared_bytes_opt_in - kernel.static_shared_bytes:
                 raise KernelFault(
-                    f"a card would refuse {value} dynamic and {kernel.static_shared_bytes} static bytes of shared "
-                    f"memory: capability {self._card.capability} allows {self._card.shared_bytes_opt_in} in all"
-                    f"\n  kernel {kernel.name.decode()}"
+                    f"a card would refuse {value} dynamic and {kernel.static_shared_bytes} static bytes "
+                    f"of shared memory: capability {self._card.capability} allows "
+                    f"{self._card.shared_bytes_opt_in} in all\n  kernel {kernel.name.decode()}"
                 )
             kernel.dynamic_shared_limit = value
         elif attribute != driver.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT:  # only a hint

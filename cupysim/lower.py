@@ -1,4 +1,4 @@
-"""Gives PTX statements their meaning: resolves names, inlines calls and emits the machine's instructions.
+"""Turns PTX statements into the machine's instructions, inlining every call.
 
 Most statements are one instruction with registers for operands, and take `_plain`. The rest are listed
 in `_SPECIAL` at the end.
@@ -6,40 +6,23 @@ in `_SPECIAL` at the end.
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from . import native, ptx
 from .decode import decode, decode_memory, handler, unsupported
 from .errors import PtxError
 from .flow import Block
-from .program import SINK, Program
+from .names import Meaning, Register, Resolver, Symbol
 from .ptx import TYPE_BITS, Function, Scope, Statement, split_list
 
 MAX_CALL_DEPTH = 8
 MAX_STATEMENTS = 1 << 20
 
-_REGISTERS = re.compile(r"\.(\w+)\s+(.+)", re.DOTALL)
-_REGISTER_RANGE = re.compile(r"([\w$%]+)(?:<(\d{1,9})>)?")
-_ADDRESS = re.compile(r"\[\s*([\w$%]+)\s*(?:\+\s*(-?\w+)\s*)?\]")
 _MMA = re.compile(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
 _LDMATRIX = re.compile(
     r"ldmatrix\.sync\.aligned(?=.*\.m8n8)(?=.*\.x([124]))(?:\.(?:m8n8|x\d|trans|shared(?:::cta)?))+\.b16"
 )
 # Instructions that wait for other threads. A guard on one becomes a branch around it.
 _COLLECTIVE = {"bar", "barrier", "shfl", "vote", "match", "redux", "ldmatrix", "mma", "call", "brx"}
-
-
-class Register(NamedTuple):
-    row: int
-    bits: int
-
-
-class Symbol(NamedTuple):
-    space: str
-    address: int
-
-
-Meaning = Register | Symbol | Block | list[str]
 
 
 def lower(module: ptx.Module, name: str, address_of: Callable[[str], int]) -> native.Kernel:
@@ -58,26 +41,19 @@ def lower(module: ptx.Module, name: str, address_of: Callable[[str], int]) -> na
         raise PtxError(f"{error}{place}") from None
 
 
-class _Lowering(Program):
+class _Lowering(Resolver):
     def __init__(self, module: ptx.Module, address_of: Callable[[str], int]) -> None:
-        super().__init__()
-        self.module, self.address_of = module, address_of
-        self.names: dict[str, Meaning] = {}
-        self.module_symbols: dict[str, Symbol] = {}
+        super().__init__(module, address_of)
         self.returns: list[Block] = []  # where each call being inlined continues
         self.statements = 0
         self.carry = self.new_rows()
-        # Dynamic shared memory starts past any static variables, whose extent is not yet known.
-        self.dynamic_shared_start = 1 << 16
 
     def kernel(self, function: Function) -> native.Kernel:
         self._inline(
             function, {p.name: Symbol("param", self.parameters.place(p)) for p in function.parameters}
         )
         self.emit(handler("exit"), [])
-        if len(self.shared.byte_map(1)) > self.dynamic_shared_start:
-            raise PtxError("too many shared variables")
-        return self.assemble(function, self.module.source, self.dynamic_shared_start)
+        return self.assemble(function, self.module.source)
 
     def _inline(self, function: Function, arguments: dict[str, Meaning]) -> None:
         if len(self.returns) > MAX_CALL_DEPTH:
@@ -91,23 +67,23 @@ class _Lowering(Program):
     def _scope(self, scope: Scope) -> None:
         hidden: dict[str, Meaning | None] = {}
 
-        def declare(names: dict[str, Meaning]) -> None:
+        def bind(names: dict[str, Meaning]) -> None:
             hidden.update({name: self.names.get(name) for name in names if name not in hidden})
             self.names.update(names)
 
-        declare({item: Block() for item in scope.items if isinstance(item, str)})
+        bind({item: Block() for item in scope.items if isinstance(item, str)})
         label = ""
         for item in scope.items:
             if isinstance(item, Scope):
                 self._scope(item)
             elif isinstance(item, str):
                 label = item
-                if self._label(label) is self.block or self._label(label).next:
+                if self.label(label) is self.block or self.label(label).next:
                     raise PtxError(f"the label {label} is defined twice")
-                self.start(self._label(label))
+                self.start(self.label(label))
             elif item.head.startswith("."):
                 self.line = item.line
-                declare(self._directive(item, label))
+                bind(self.declare(item, label))
             else:
                 self._instruction(item)
         for name, meaning in hidden.items():
@@ -116,37 +92,6 @@ class _Lowering(Program):
             else:
                 self.names[name] = meaning
 
-    def _directive(self, statement: Statement, label: str) -> dict[str, Meaning]:
-        text = f"{statement.head} {statement.rest}"
-        if text.startswith(".reg"):
-            return self._registers(text.removeprefix(".reg").strip())
-        if statement.head == ".branchtargets":
-            return {label: split_list(statement.rest)}
-        if statement.head == ".pragma":
-            return {}
-        variable = ptx.parse_variable(text)
-        if variable.space == "shared":
-            return {variable.name: Symbol("shared", self.shared.place(variable))}
-        if variable.space in ("local", "param"):  # a call's arguments live in the thread's own memory
-            return {variable.name: Symbol("local", self.local.place(variable))}
-        raise PtxError(f"cupysim lacks the directive {statement.head}")
-
-    def _registers(self, text: str) -> dict[str, Meaning]:
-        match = _REGISTERS.fullmatch(text)
-        if not match or match[1] not in TYPE_BITS:
-            raise PtxError("cannot parse the register declaration")
-        bits = TYPE_BITS[match[1]]
-        wide = bits == 64
-        registers: dict[str, Meaning] = {}
-        for item in split_list(match[2]):
-            if not (declared := _REGISTER_RANGE.fullmatch(item)):
-                raise PtxError("cannot parse the register declaration")
-            name, count = declared[1], int(declared[2] or 1)
-            first = self.new_rows(count << wide)
-            for i in range(count):
-                registers[f"{name}{i}" if declared[2] else name] = Register(first + (i << wide), bits)
-        return registers
-
     def _instruction(self, statement: Statement) -> None:
         self.line, guard, head, rest = statement
         self.statements += 1
@@ -154,7 +99,7 @@ class _Lowering(Program):
             raise PtxError("the kernel is too long")
         self.guard = 0
         if guard:
-            self.guard = self._register(guard.lstrip("!")).row * (-1 if guard[0] == "!" else 1)
+            self.guard = self.register(guard.lstrip("!")).row * (-1 if guard[0] == "!" else 1)
         opcode = head.partition(".")[0]
         after = None
         if guard and opcode in _COLLECTIVE:
@@ -165,85 +110,22 @@ class _Lowering(Program):
         if after:
             self.start(after)
 
-    # Operands
-
-    def _label(self, name: str) -> Block:
-        if not isinstance(block := self.names.get(name), Block):
-            raise PtxError(f"{name!r} is not a label")
-        return block
-
-    def _register(self, name: str) -> Register:
-        if isinstance(register := self.names.get(name), Register):
-            return register
-        if name == "_":
-            return Register(SINK, 32)
-        raise PtxError(f"{name!r} is not a register")
-
-    def _symbol(self, name: str) -> Symbol | None:
-        if isinstance(symbol := self.names.get(name), Symbol):
-            return symbol
-        if name not in self.module_symbols and (variable := self.module.variables.get(name)):
-            if variable.space != "shared":
-                address = self.address_of(name)
-            else:
-                address = self.shared.place(variable) if variable.size else self.dynamic_shared_start
-            self.module_symbols[name] = Symbol(variable.space, address)
-        return self.module_symbols.get(name)
-
-    def _value(self, text: str, type: str = "u64") -> int:
-        """The row that holds a source operand."""
-        if isinstance(register := self.names.get(text), Register):
-            return register.row
-        if text.startswith("!"):
-            return self._compute("not_pred", self._register(text[1:]).row)
-        if text.startswith("%"):
-            special = f"read_{text[1:].replace('.', '_')}"
-            if not native.find_opcode(special):
-                raise PtxError(f"{text} is neither declared nor a special register that cupysim has")
-            return self._compute(special)
-        if symbol := self._symbol(text):
-            return self.constant(symbol.address)
-        return self.constant(32 if text == "WARP_SZ" else ptx.parse_number(text, type))
-
-    def _compute(self, name: str, *rows: int) -> int:
-        result = self.new_rows()
-        self.emit(handler(name), [result, *rows])
-        return result
-
-    def _address(self, text: str, space: str, width: int) -> tuple[int, int, str]:
-        """The row of the base address, the offset, and the space that is really meant."""
-        if not (match := _ADDRESS.fullmatch(text)):
-            raise PtxError(f"{text!r} is not an address")
-        offset = (ptx.parse_number(match[2] or "0", "u64") + 2**63) % 2**64 - 2**63
-        if symbol := self._symbol(match[1]):
-            space = symbol.space
-        if space in ("shared", "generic"):
-            self.shared_granule = min(self.shared_granule, width)
-        return self._value(match[1]), offset, space
-
-    def _extend(self, register: Register, type: str) -> None:
-        """A load or a conversion may have a destination wider than its type."""
-        if register.bits == 64 and TYPE_BITS[type] < 64:
-            self.emit(handler("cvt_s64_s32" if type[0] == "s" else "cvt_u64_u32"), [register.row] * 2)
-
-    # Instructions
-
     def _plain(self, head: str, operands: list[str]) -> None:
         form = decode(head)
-        rows = [self._register(operand).row for operand in operands[:1]]
-        rows += [self._value(operand, form.source_type) for operand in operands[1:]]
+        rows = [self.register(operand).row for operand in operands[:1]]
+        rows += [self.value(operand, form.source_type) for operand in operands[1:]]
         self.emit(form, rows)
         if form.flags & native.SAT and form.type == "f32" and not head.startswith("cvt"):
             self.emit(decode("cvt.sat.f32.f32"), rows[:1] * 2)
 
     def _without_result(self, head: str, operands: list[str]) -> None:
-        self.emit(decode(head), [self._value(operand) for operand in operands])
+        self.emit(decode(head), [self.value(operand) for operand in operands])
 
     def _with_predicate(self, head: str, operands: list[str]) -> None:
         """For a result written `d` or `d|p`."""
         result, _, predicate = _expect(operands, 3, 5)[0].partition("|")
-        rows = [self._register(name.strip()).row for name in (result, predicate or "_")]
-        self.emit(decode(head), rows + [self._value(operand) for operand in operands[1:]])
+        rows = [self.register(name.strip()).row for name in (result, predicate or "_")]
+        self.emit(decode(head), rows + [self.value(operand) for operand in operands[1:]])
 
     def _setp(self, head: str, operands: list[str]) -> None:
         first, _, second = _expect(operands, 3, 4)[0].partition("|")
@@ -253,19 +135,19 @@ class _Lowering(Program):
             return self._plain(head, operands)
         form = decode(".".join(word for word in words if word != logic))
         result = self.new_rows()
-        sources = [self._value(operand, form.type) for operand in operands[1:]]
+        sources = [self.value(operand, form.type) for operand in operands[1:]]
         self.emit(form._replace(truth=0x10001), [result, *sources[:2]])
         if form.flags & native.PAIR:
-            truths = [self._compute("and_u32", result, self.constant(bit)) for bit in (1, 0x10000)]
+            truths = [self.compute("and_u32", result, self.constant(bit)) for bit in (1, 0x10000)]
         else:
-            truths = [result, self._compute("not_pred", result)]
-        truths = [self._compute(f"{logic or 'mov'}_pred", truth, *sources[2:]) for truth in truths]
+            truths = [result, self.compute("not_pred", result)]
+        truths = [self.compute(f"{logic or 'mov'}_pred", truth, *sources[2:]) for truth in truths]
         for name, truth in zip((first, second or "_"), truths, strict=True):
-            self.emit(handler("mov_pred"), [self._register(name.strip()).row, truth])
+            self.emit(handler("mov_pred"), [self.register(name.strip()).row, truth])
 
     def _cvt(self, head: str, operands: list[str]) -> None:
         self._plain(head, operands)
-        self._extend(self._register(operands[0]), decode(head).type)
+        self.extend(self.register(operands[0]), decode(head).type)
 
     def _mov(self, head: str, operands: list[str]) -> None:
         result, source = _expect(operands, 2)
@@ -276,15 +158,15 @@ class _Lowering(Program):
         bits = TYPE_BITS[decode(head).type] // len(parts)
         if bits == 64:
             return self._plain(head, [parts[0], source] if not packing else [result, parts[0]])
-        whole = self._register(result).row if packing else self._value(source)
+        whole = self.register(result).row if packing else self.value(source)
         for i, part in enumerate(parts):
             row, shift = whole + i * bits // 32, self.constant(i * bits % 32)
             if not packing:
-                self.emit(handler("shr_u32"), [self._register(part).row, row, shift])
+                self.emit(handler("shr_u32"), [self.register(part).row, row, shift])
             elif i * bits % 32:
-                self.emit(handler("bfi_u32"), [row, self._value(part), row, shift, self.constant(bits)])
+                self.emit(handler("bfi_u32"), [row, self.value(part), row, shift, self.constant(bits)])
             else:
-                self.emit(handler("mov_u32"), [row, self._value(part)])
+                self.emit(handler("mov_u32"), [row, self.value(part)])
 
     def _cvta(self, head: str, operands: list[str]) -> None:
         result, source = _expect(operands, 2)
@@ -293,8 +175,8 @@ class _Lowering(Program):
             raise unsupported(head)
         window = 0 if space == "const" else native.SPACES.index(space) << native.WINDOW_SHIFT
         rows = [
-            self._register(result).row,
-            self._value(source),
+            self.register(result).row,
+            self.value(source),
             self.constant(-window if modifiers else window),
         ]
         self.emit(handler("add_u64"), rows)
@@ -305,15 +187,15 @@ class _Lowering(Program):
             return self._plain(head, operands)
         opcode, *modifiers, type = head.replace(".cc", "").split(".")
         result, *sources = _expect(operands, 4 if opcode.startswith("mad") else 3)
-        rows = [self._value(source) for source in sources]
+        rows = [self.value(source) for source in sources]
         if opcode.startswith("mad"):
-            rows = [self._compute("_".join(["mul", *modifiers, type]), *rows[:2]), rows[2]]
+            rows = [self.compute("_".join(["mul", *modifiers, type]), *rows[:2]), rows[2]]
         rows.append(self.carry if opcode.endswith("c") else self.constant(0))
         name, bits = "subc" if opcode.startswith("sub") else "addc", f"u{type[1:]}"
-        value = self._compute(f"{name}_{bits}", *rows)
+        value = self.compute(f"{name}_{bits}", *rows)
         if ".cc" in head:
             self.emit(handler(f"{name}_carry_{bits}"), [self.carry, *rows])
-        self.emit(handler(f"mov_{bits}"), [self._register(result).row, value])
+        self.emit(handler(f"mov_{bits}"), [self.register(result).row, value])
 
     def _load_or_store(self, head: str, operands: list[str]) -> None:
         space, type, vector, modifiers = decode_memory(head)
@@ -323,24 +205,18 @@ class _Lowering(Program):
         first, second = _expect(operands, 3 if "cache_hint" in head else 2)[:2]
         address, values = (second, first) if loading else (first, second)
         names = _expect(split_list(values), vector)
-        rows = [self._register(name).row if loading else self._value(name, type) for name in names]
+        rows = [self.register(name).row if loading else self.value(name, type) for name in names]
         if bits == 64:
             rows = [row + half for row in rows for half in (0, 1)]
         width = vector * bits // 8
-        base, offset, space = self._address(address, space, width)
+        base, offset, space, fixed = self.address(address, space, width)
         unit = type if loading and type in ("s8", "s16") else f"u{min(bits, 32)}"
         name = f"{'ld' if loading else 'st'}_{unit}"
-        if (
-            loading
-            and space == "param"
-            and (symbol := self._symbol(re.split(r"[\s+\]]", address[1:].strip())[0]))
-        ):
-            start = symbol.address + offset
-            if 0 <= start <= self.parameters.used - width:  # the same for every thread, and checked once
-                name, offset = f"ld_parameter_{unit}", start
+        if loading and space == "param" and fixed is not None and 0 <= fixed <= self.parameters.used - width:
+            name, offset = f"ld_parameter_{unit}", fixed
         self.emit(handler(name), [base, *rows], offset, space, len(rows))
         for register in names if loading else ():
-            self._extend(self._register(register), type)
+            self.extend(self.register(register), type)
 
     def _atomic(self, head: str, operands: list[str]) -> None:
         space, type, vector, modifiers = decode_memory(head)
@@ -350,9 +226,9 @@ class _Lowering(Program):
         if head.startswith("red"):
             operands = ["_", *operands]
         result, address, *values = _expect(operands, 4 if "cas" in modifiers else 3)
-        base, offset, space = self._address(address, space, TYPE_BITS[type] // 8)
+        base, offset, space, _ = self.address(address, space, TYPE_BITS[type] // 8)
         self.emit(
-            form, [base, self._register(result).row, *(self._value(v, type) for v in values)], offset, space
+            form, [base, self.register(result).row, *(self.value(v, type) for v in values)], offset, space
         )
 
     def _copy_async(self, head: str, operands: list[str]) -> None:
@@ -362,20 +238,20 @@ class _Lowering(Program):
         size = ptx.parse_number(size_text, "u32")
         if size not in ((16,) if ".cg" in head else (4, 8, 16)):
             raise PtxError(f"{head} cannot copy {size} bytes")
-        base, offset, _ = self._address(target, "shared", size)
-        source_base, source_offset, _ = self._address(source, "global", size)
-        source_row = self._compute("add_u64", source_base, self.constant(source_offset))
-        length = self._value(limit[0]) if limit else self.constant(size)
+        base, offset, *_ = self.address(target, "shared", size)
+        source_base, source_offset, *_ = self.address(source, "global", size)
+        source_row = self.compute("add_u64", source_base, self.constant(source_offset))
+        length = self.value(limit[0]) if limit else self.constant(size)
         if limit and self.names.get(limit[0]) == Register(length, 1):  # a predicate: ignore the source
-            length = self._compute("selp_u32", self.constant(0), self.constant(size), length)
+            length = self.compute("selp_u32", self.constant(0), self.constant(size), length)
         self.emit(handler("cp_async"), [base, source_row, length], offset, width=size)
 
     def _ldmatrix(self, head: str, operands: list[str]) -> None:
         if not (match := _LDMATRIX.fullmatch(head)):
             raise unsupported(head)
         results, address = _expect(operands, 2)
-        rows = [self._register(name).row for name in _expect(split_list(results), int(match[1]))]
-        base, offset, space = self._address(address, "shared" if ".shared" in head else "generic", 16)
+        rows = [self.register(name).row for name in _expect(split_list(results), int(match[1]))]
+        base, offset, space, _ = self.address(address, "shared" if ".shared" in head else "generic", 16)
         form = handler("ldmatrix")._replace(flags=native.TRANS if ".trans" in head else 0)
         self.emit(form, [base, *rows], offset, space, len(rows))
 
@@ -385,7 +261,7 @@ class _Lowering(Program):
         d, a, b, c = (
             _expect(split_list(v), n) for v, n in zip(_expect(operands, 4), (4, 4, 2, 4), strict=True)
         )
-        rows = [self._register(name).row for name in d] + [self._value(name, "f32") for name in a + b + c]
+        rows = [self.register(name).row for name in d] + [self.value(name, "f32") for name in a + b + c]
         self.emit(handler("mma_m16n8k16")._replace(type=match[1]), rows)
 
     def _barrier(self, head: str, operands: list[str]) -> None:
@@ -399,7 +275,7 @@ class _Lowering(Program):
         """Nothing to do: every write is visible at once, and a fence orders no threads by itself."""
 
     def _bra(self, head: str, operands: list[str]) -> None:
-        self.branch(self._label(*_expect(operands, 1)))
+        self.branch(self.label(*_expect(operands, 1)))
 
     def _brx(self, head: str, operands: list[str]) -> None:
         index, table = _expect(operands, 2)
@@ -407,9 +283,9 @@ class _Lowering(Program):
             raise PtxError(f"{table!r} is not a list of branch targets")
         matches = self.new_rows()
         for i, label in enumerate(labels):
-            self.emit(decode("setp.eq.u32"), [matches, self._value(index), self.constant(i)])
+            self.emit(decode("setp.eq.u32"), [matches, self.value(index), self.constant(i)])
             self.guard = matches
-            self.branch(self._label(label))
+            self.branch(self.label(label))
             self.guard = 0
         self.emit(handler("trap"), [])
 
@@ -428,7 +304,7 @@ class _Lowering(Program):
         actuals = _expect(results + split_list("".join(arguments)), len(formals))
         bound: dict[str, Meaning] = {}
         for formal, actual in zip(formals, actuals, strict=True):
-            if not (symbol := self._symbol(actual)):
+            if not (symbol := self.symbol(actual)):
                 raise PtxError(f"{actual!r} is not a .param variable")
             bound[formal.name] = symbol
         self._inline(function, bound)

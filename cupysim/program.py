@@ -15,6 +15,7 @@ from .ptx import Function, Variable
 SINK = 0  # the two rows that take unwanted results
 MAX_ROWS = 1 << 18
 MAX_STATIC_SHARED_BYTES = 48 << 10
+DYNAMIC_SHARED_START = 96 << 10  # past the static variables and the gaps between them
 MAX_LOCAL_BYTES = 512 << 10
 
 _TYPE_CODES = {name: code for code, name in enumerate(native.TYPES)}
@@ -95,9 +96,11 @@ class Program:
             self.block.next = target
             self.block = Block()
 
-    def assemble(self, function: Function, source: str, dynamic_shared_start: int) -> native.Kernel:
+    def assemble(self, function: Function, source: str) -> native.Kernel:
         max_block, required_block = (_block_directive(function, name) for name in ("maxntid", "reqntid"))
-        local_map = self.local.byte_map(32)
+        shared_map, local_map = self.shared.byte_map(1), self.local.byte_map(32)
+        if len(shared_map) > DYNAMIC_SHARED_START:
+            raise PtxError("too many shared variables")
         return native.Kernel(
             name=function.name.encode(),
             source=source.encode(errors="replace").replace(b"\0", b" "),
@@ -108,9 +111,9 @@ class Program:
             parameters=_pack_pairs("II", self.parameters.extents),
             parameter_count=len(self.parameters.extents),
             parameter_bytes=self.parameters.used,
-            shared_map=self.shared.byte_map(1).ljust(dynamic_shared_start, b"\0"),
+            shared_map=shared_map.ljust(DYNAMIC_SHARED_START, b"\0"),
             static_shared_bytes=self.shared.used,
-            dynamic_shared_start=dynamic_shared_start,
+            dynamic_shared_start=DYNAMIC_SHARED_START,
             dynamic_shared_limit=MAX_STATIC_SHARED_BYTES - self.shared.used,
             shared_granule=self.shared_granule,
             local_map=local_map,

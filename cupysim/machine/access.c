@@ -69,8 +69,7 @@ static void locate_in(Warp* w, Space space, Lanes lanes, const u64 address[LANES
     if (state.tracing && space == GLOBAL) count_request(lanes, address, width, access);
     EVERY_LANE(l) host[l] = lanes >> l & 1 ? (u8*)address[l] : host[l];
   } else if (space == SHARED) {
-    EACH_LANE(l, lanes) host[l] = access_shared(w, l, address[l], width, access);
-    if (state.tracing) count_bank_conflicts(lanes, address, width);
+    locate_shared(w, lanes, address, width, access, host);
   } else {
     EACH_LANE(l, lanes) {
       u64 at = (u32)address[l], end = at + width;
@@ -124,64 +123,50 @@ static u8* locate_dense(Warp* w, const Instruction* in, u32 width, Access access
   return (u8*)start;
 }
 
-// Operands of ld and st: the address, then `count` rows. Constant counts let the dense loops vectorise.
-#define LOADS(T)                                                                                            \
-  INLINE void load_dense_##T(Warp* w, const Instruction* in, const T* memory, u32 count) {                  \
-    Row values[4];                                                                                          \
-    EVERY_LANE(l) {                                                                                         \
-      _Pragma("GCC unroll 4") for (u32 i = 0; i < count; i++) values[i][l] = memory[(size_t)l * count + i]; \
-    }                                                                                                       \
-    for (u32 i = 0; i < count; i++) memcpy(OPERAND(1 + i), values[i], sizeof(Row));                         \
-  }                                                                                                         \
-  INSTRUCTION(ld_##T, VARIADIC) {                                                                           \
-    u32 count = in->count;                                                                                  \
-    const T* dense = count <= 4 ? (T*)locate_dense(w, in, count * sizeof(T), READ) : NULL;                  \
-    if (dense && count == 1) return load_dense_##T(w, in, dense, 1);                                        \
-    if (dense && count == 2) return load_dense_##T(w, in, dense, 2);                                        \
-    if (dense) return load_dense_##T(w, in, dense, 4);                                                      \
-    u8* host[LANES];                                                                                        \
-    locate(w, in->space, w->on, OPERAND(0), in->immediate, count * sizeof(T), READ, host);                  \
-    for (u32 i = 0; i < count; i++) {                                                                       \
-      u32* row = OPERAND(1 + i);                                                                            \
-      EACH_LANE(l, w->on) row[l] = ((T*)host[l])[i];                                                        \
-    }                                                                                                       \
-  }                                                                                                         \
-  INSTRUCTION(ld_parameter_##T, VARIADIC) {                                                                 \
-    for (u32 i = 0; i < in->count; i++) {                                                                   \
-      u32 value = ((T*)(launch.parameters + in->immediate))[i], *row = OPERAND(1 + i);                      \
-      EVERY_LANE(l) write_lane(w, row, l, value);                                                           \
-    }                                                                                                       \
+// Operands of ld and st: the address, then `count` rows. Constant counts let the loops unroll and vectorise.
+#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (u32 i = 0; i < count; i++)
+#define TRANSFER(name, T, access, move)                                                        \
+  INLINE void name##_##T(Warp* w, const Instruction* in, u32 count) {                          \
+    u32* rows[8];                                                                              \
+    u8* host[LANES];                                                                           \
+    UNROLLED(i, count) rows[i] = OPERAND(1 + i);                                               \
+    T* dense = (T*)locate_dense(w, in, count * sizeof(T), access);                             \
+    if (dense) {                                                                               \
+      EVERY_LANE(l) UNROLLED(i, count) move(rows[i][l], dense[(size_t)l * count + i]);         \
+    } else {                                                                                   \
+      locate(w, in->space, w->on, OPERAND(0), in->immediate, count * sizeof(T), access, host); \
+      EACH_LANE(l, w->on) UNROLLED(i, count) move(rows[i][l], ((T*)host[l])[i]);               \
+    }                                                                                          \
+  }                                                                                            \
+  INSTRUCTION(name##_##T, VARIADIC) {                                                          \
+    switch (in->count) {                                                                       \
+      case 1: return name##_##T(w, in, 1);                                                     \
+      case 2: return name##_##T(w, in, 2);                                                     \
+      case 4: return name##_##T(w, in, 4);                                                     \
+      case 8: return name##_##T(w, in, 8);                                                     \
+    }                                                                                          \
+  }
+#define TO_REGISTER(value, memory) value = memory
+#define TO_MEMORY(value, memory) memory = value
+#define STORE(T) TRANSFER(st, T, WRITE, TO_MEMORY)
+// A kernel's parameter at a fixed offset is the same for every lane, and lower.py has checked its bounds.
+#define LOAD(T)                                                                        \
+  TRANSFER(ld, T, READ, TO_REGISTER)                                                   \
+  INSTRUCTION(ld_parameter_##T, VARIADIC) {                                            \
+    for (u32 i = 0; i < in->count; i++) {                                              \
+      u32 value = ((T*)(launch.parameters + in->immediate))[i], *row = OPERAND(1 + i); \
+      EVERY_LANE(l) write_lane(w, row, l, value);                                      \
+    }                                                                                  \
   }
 
-#define STORES(T)                                                                                         \
-  INLINE void store_dense_##T(Warp* w, const Instruction* in, T* memory, u32 count) {                     \
-    const u32* rows[] = {OPERAND(1), OPERAND(2), OPERAND(3), OPERAND(4)};                                 \
-    EVERY_LANE(l) {                                                                                       \
-      _Pragma("GCC unroll 4") for (u32 i = 0; i < count; i++) memory[(size_t)l * count + i] = rows[i][l]; \
-    }                                                                                                     \
-  }                                                                                                       \
-  INSTRUCTION(st_##T, VARIADIC) {                                                                         \
-    u32 count = in->count;                                                                                \
-    T* dense = count <= 4 ? (T*)locate_dense(w, in, count * sizeof(T), WRITE) : NULL;                     \
-    if (dense && count == 1) return store_dense_##T(w, in, dense, 1);                                     \
-    if (dense && count == 2) return store_dense_##T(w, in, dense, 2);                                     \
-    if (dense) return store_dense_##T(w, in, dense, 4);                                                   \
-    u8* host[LANES];                                                                                      \
-    locate(w, in->space, w->on, OPERAND(0), in->immediate, count * sizeof(T), WRITE, host);               \
-    for (u32 i = 0; i < count; i++) {                                                                     \
-      const u32* row = OPERAND(1 + i);                                                                    \
-      EACH_LANE(l, w->on) ((T*)host[l])[i] = row[l];                                                      \
-    }                                                                                                     \
-  }
-
-LOADS(u8)
-LOADS(s8)
-LOADS(u16)
-LOADS(s16)
-LOADS(u32)
-STORES(u8)
-STORES(u16)
-STORES(u32)
+LOAD(u8)
+LOAD(s8)
+LOAD(u16)
+LOAD(s16)
+LOAD(u32)
+STORE(u8)
+STORE(u16)
+STORE(u32)
 
 // Operands: the address, the old value's destination, `b` and `c`. `a` is the value in memory.
 #define ATOMIC_UPDATE(name, T, ...)                                                  \

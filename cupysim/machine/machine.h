@@ -167,27 +167,22 @@ void count_request(Lanes lanes, const u64 address[LANES], u32 width, Access acce
 
 // shared.c
 void prepare_shared(void);
-u8* access_shared(Warp* w, u32 lane, u32 address, u32 width, Access access);
-void count_bank_conflicts(Lanes lanes, const u64 address[LANES], u32 width);
+void locate_shared(Warp* w, Lanes lanes, const u64 address[LANES], u32 width, Access access, u8* host[LANES]);
 
 // convert.c
 void widen(const Instruction* in, Type type, const u32* row, u32 half, f32* values);
 void narrow(const Instruction* in, const f32* values, u32 half, u32* row);
 
-#define BIT_CAST(From, To)                     \
-  INLINE To To##_from_bits_of_##From(From x) { \
-    To y;                                      \
-    memcpy(&y, &x, sizeof y);                  \
-    return y;                                  \
+#define BIT_CAST(From, To)    \
+  INLINE To as_##To(From x) { \
+    To y;                     \
+    memcpy(&y, &x, sizeof y); \
+    return y;                 \
   }
 BIT_CAST(u32, f32)
 BIT_CAST(f32, u32)
 BIT_CAST(u64, f64)
 BIT_CAST(f64, u64)
-#define as_f32 f32_from_bits_of_u32
-#define as_u32 u32_from_bits_of_f32
-#define as_f64 f64_from_bits_of_u64
-#define as_u64 u64_from_bits_of_f64
 
 INLINE u64 read_wide(const u32* row, u32 l) { return row[l] | (u64)row[LANES + l] << 32; }
 
@@ -202,7 +197,6 @@ INLINE void write_wide(const Warp* w, u32* row, u32 l, u64 value) {
 
 INLINE Lanes nonzero_lanes(const u32* row) {
   Lanes lanes = 0;
-#pragma omp simd reduction(| : lanes)
   for (u32 l = 0; l < LANES; l++) lanes |= (u32)(row[l] != 0) << l;
   return lanes;
 }

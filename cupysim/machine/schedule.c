@@ -60,7 +60,6 @@ INLINE Lanes parked_at(const Warp* w, u32 pc) {
 
 INLINE u32 lowest_pc(const Warp* w, Lanes lanes) {
   u32 lowest = UINT32_MAX;
-#pragma omp simd reduction(min : lowest)
   for (u32 l = 0; l < LANES; l++) lowest = MIN(lowest, w->parked_pc[l] | ((lanes >> l & 1) - 1));
   return lowest;
 }

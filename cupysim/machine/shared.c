@@ -76,23 +76,55 @@ INLINE void record_write(Warp* w, u32 lane, Cell* cell, u32 address, Access acce
   cell->write = access;
 }
 
-u8* access_shared(Warp* w, u32 lane, u32 address, u32 width, Access access) {
-  const Kernel* kernel = launch.kernel;
-  u64 end = (u64)address + width, dynamic = kernel->dynamic_shared_start;
-  bool inside = address >= dynamic
-                    ? end <= dynamic + launch.dynamic_shared_bytes
-                    : end <= dynamic && kernel->shared_map[address] && kernel->shared_map[end - 1];
-  if (!inside)
-    fault(w, lane,
-          "shared %s of %u bytes at %#x out of bounds (the launch has %u static and %u dynamic bytes)",
-          access == READ ? "read" : "write", width, address, kernel->static_shared_bytes,
-          launch.dynamic_shared_bytes);
-  for (Cell *cell = cells + (address >> granule_shift), *stop = cells + (end >> granule_shift); cell < stop;
-       cell++) {
-    check_last_write(w, lane, cell, address, access);
-    access == READ ? record_read(w, lane, cell) : record_write(w, lane, cell, address, access);
+// A wavefront moves 128 bytes, a word per bank. So 64-bit accesses are served by half-warps and 128-bit
+// ones by quarter-warps, and each further word that such a group wants from one bank costs another.
+static void count_bank_conflicts(Lanes lanes, const u64 address[LANES], u32 width) {
+  u32 unit = MAX(width, 4), group = 4 * BANKS / unit;
+  for (u32 first = 0; first < LANES; first += group) {
+    u32 wanted[BANKS][LANES], wavefronts = 1;
+    u8 depth[BANKS] = {0};
+    EACH_LANE(l, lanes & ALL_LANES >> (LANES - group) << first) {
+      u32 index = (u32)address[l] / unit, bank = index % group, i = 0;
+      while (i < depth[bank] && wanted[bank][i] != index) i++;
+      if (i == depth[bank]) wanted[bank][depth[bank]++] = index;
+      wavefronts = MAX(wavefronts, depth[bank]);
+    }
+    launch.record.bank_conflicts += wavefronts - 1;
   }
-  return memory + address;
+}
+
+INLINE void access_cells(Warp* w, Lanes lanes, const u64 address[LANES], u32 width, Access access) {
+  Cell* const all_cells = cells;
+  const u32 shift = granule_shift;
+  EACH_LANE(l, lanes) {
+    Cell* cell = all_cells + ((u32)address[l] >> shift);
+    for (const Cell* stop = cell + (width >> shift); cell < stop; cell++) {
+      check_last_write(w, l, cell, address[l], access);
+      access == READ ? record_read(w, l, cell) : record_write(w, l, cell, address[l], access);
+    }
+  }
+}
+
+void locate_shared(Warp* w, Lanes lanes, const u64 address[LANES], u32 width, Access access,
+                   u8* host[LANES]) {
+  const Kernel* kernel = launch.kernel;
+  const u8* owned = kernel->shared_map;
+  const u64 dynamic_start = kernel->dynamic_shared_start,
+            dynamic_end = dynamic_start + launch.dynamic_shared_bytes;
+  u8* const base = memory;
+  EACH_LANE(l, lanes) {
+    u64 at = (u32)address[l], end = at + width;
+    if (at >= dynamic_start ? end > dynamic_end : !(owned[at] && owned[end - 1]))
+      fault(w, l,
+            "shared %s of %u bytes at %#x out of bounds (the launch has %u static and %u dynamic bytes)",
+            access == READ ? "read" : "write", width, (u32)at, kernel->static_shared_bytes,
+            launch.dynamic_shared_bytes);
+    host[l] = base + at;
+  }
+  // Reads far outnumber writes, and get a copy of the loop to themselves.
+  access == READ ? access_cells(w, lanes, address, width, READ)
+                 : access_cells(w, lanes, address, width, access);
+  if (state.tracing) count_bank_conflicts(lanes, address, width);
 }
 
 INSTRUCTION(bar_warp_sync, 1) {
@@ -112,23 +144,6 @@ INSTRUCTION(bar_warp_sync, 1) {
     EACH_LANE(member, group) seen[member] = launch.now;
     EACH_LANE(member, group) memcpy(w->lane_synced_at[member], seen, sizeof seen);
     w->partly_synced_at = launch.now;
-  }
-}
-
-// A wavefront moves 128 bytes, a word per bank. So 64-bit accesses are served by half-warps and 128-bit
-// ones by quarter-warps, and each further word that such a group wants from one bank costs another.
-void count_bank_conflicts(Lanes lanes, const u64 address[LANES], u32 width) {
-  u32 unit = MAX(width, 4), group = 4 * BANKS / unit;
-  for (u32 first = 0; first < LANES; first += group) {
-    u32 wanted[BANKS][LANES], wavefronts = 1;
-    u8 depth[BANKS] = {0};
-    EACH_LANE(l, lanes & ALL_LANES >> (LANES - group) << first) {
-      u32 index = (u32)address[l] / unit, bank = index % group, i = 0;
-      while (i < depth[bank] && wanted[bank][i] != index) i++;
-      if (i == depth[bank]) wanted[bank][depth[bank]++] = index;
-      wavefronts = MAX(wavefronts, depth[bank]);
-    }
-    launch.record.bank_conflicts += wavefronts - 1;
   }
 }
 

@@ -137,7 +137,9 @@ INSTRUCTION(mma_m16n8k16, 14) {
     for (u32 i = 0; i < 4; i++) widen(in, in->type, OPERAND(4 + i), half, a[i][half]);
     for (u32 i = 0; i < 2; i++) widen(in, in->type, OPERAND(8 + i), half, b[i][half]);
   }
+#pragma GCC unroll 16
   for (u32 k = 0; k < 16; k++)
+#pragma GCC unroll 16
     for (u32 m = 0; m < 16; m++) a_by_k[k][m] = a[k / 8 * 2 + m / 8][k % 2][m % 8 * 4 + k % 8 / 2];
   for (u32 n = 0; n < 8; n++) {
 #pragma omp simd

@@ -1,0 +1,320 @@
+"""Each fault has a planted kernel that is caught, and a mended twin that passes."""
+
+import gc
+
+import cupy
+import numpy as np
+import pytest
+
+import cupysim
+from cupysim import KernelFault
+from tests.sim.kernels import launcher, load_ptx
+
+pytestmark = pytest.mark.sim
+
+# Each kernel copies 64 floats, unless `bug` is 1.
+launch = launcher(r"""
+#define COPY(name) KERNEL name(const float* x, float* y, int bug)
+#define i threadIdx.x
+extern __shared__ float dynamic[];
+
+COPY(read_past_end) { y[i] = x[i + bug]; }
+COPY(read_before_start) { y[i] = x[(int)i - bug]; }
+COPY(write_past_end) { y[i + bug] = x[i]; }
+COPY(misaligned_global) { if (i < 15 + !bug) ((float4*)y)[i] = ((const float4*)(x + bug))[i]; }
+COPY(unwritten_global) { if (i >= bug) y[i] = x[i]; __syncthreads(); y[i] = ((volatile float*)y)[i]; }
+
+COPY(static_overrun) {
+  __shared__ volatile float tile[64], neighbour[64];
+  neighbour[i] = 0; tile[i + bug] = x[i]; y[i] = tile[i + bug] + neighbour[i];
+}
+COPY(dynamic_overrun) { ((volatile float*)dynamic)[i + bug] = x[i]; y[i] = dynamic[i + bug]; }
+COPY(misaligned_shared) {
+  dynamic[i] = x[i]; __syncthreads();
+  if (i < 31 + !bug) ((float2*)y)[i] = ((float2*)(dynamic + bug))[i];
+}
+COPY(unwritten_shared) { if (i >= bug) dynamic[i] = x[i]; __syncthreads(); y[i] = dynamic[i]; }
+COPY(left_by_another_block) { if (blockIdx.x == 0 || !bug) dynamic[i] = x[i]; __syncthreads(); y[i] = dynamic[i]; }
+COPY(local_overrun) { volatile float own[8]; own[i % 8 + bug] = x[i]; y[i] = own[i % 8 + bug]; }
+
+COPY(read_after_write) {
+  dynamic[i] = x[i];
+  if (!bug) __syncthreads();
+  y[i % 32] = dynamic[i % 32]; if (i >= 32) y[i] = x[i];
+}
+COPY(write_after_read) {
+  dynamic[i] = x[i]; __syncthreads();
+  y[i ^ 32] = dynamic[i ^ 32];
+  if (!bug) __syncthreads();
+  dynamic[i] = 0;
+}
+COPY(write_after_write) {
+  if (i == 0) dynamic[0] = 1;
+  if (!bug) __syncthreads();
+  if (i == 32) dynamic[0] = 2;
+  y[i] = x[i];
+}
+COPY(shuffle_is_no_fence) {
+  dynamic[i] = x[i];
+  if (bug) y[i] = __shfl_xor_sync(~0u, x[i], 1); else __syncwarp();
+  y[i ^ 1] = dynamic[i ^ 1];
+}
+COPY(warp_sync_across_warps) {
+  dynamic[i] = x[i];
+  if (bug) __syncwarp(); else __syncthreads();
+  y[i % 32] = dynamic[i % 32]; if (i >= 32) y[i] = x[i];
+}
+COPY(sync_of_other_lanes) {
+  dynamic[i] = x[i];
+  __syncwarp(0xffu << (i & 24));
+  y[i ^ (bug ? 8 : 4)] = dynamic[i ^ (bug ? 8 : 4)];
+}
+COPY(neighbouring_bytes) {
+  ((volatile char*)dynamic)[i >> bug] = i;
+  y[i] = x[i];
+}
+COPY(atomic_after_plain) {
+  if (i == 0) dynamic[0] = 0;
+  if (!bug) __syncthreads();
+  atomicAdd((int*)dynamic, 1);
+  y[i] = x[i];
+}
+
+COPY(barrier_skipped) { y[i] = x[i]; if (i >= bug) __syncthreads(); }
+COPY(barrier_split) {
+  if (i >= 32 * bug) { __syncthreads(); y[i] = x[i]; } else { y[i] = 0; __syncthreads_or(1); }
+}
+COPY(shuffle_skipped) { y[i] = x[i]; if (i >= bug) y[i] = __shfl_sync(~0u, x[i], i); }
+COPY(shuffle_outside_mask) { y[i] = __shfl_sync(~0u << bug, x[i], i); }
+COPY(trapping) { if (bug) __trap(); y[i] = x[i]; }
+COPY(endless) { while (bug) asm volatile(""); y[i] = x[i]; }
+
+__device__ void copy_async(int slot, const float* from) {
+  unsigned to = __cvta_generic_to_shared(dynamic + slot);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.commit_group;" ::"r"(to), "l"(from) : "memory");
+}
+COPY(copy_not_awaited) {
+  copy_async(i, x + i);
+  if (!bug) asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+  y[i] = dynamic[i];
+}
+COPY(wrong_group_awaited) {
+  if (i < 32) {
+    copy_async(i, x + i);
+    copy_async(i + 32, x + i + 32);
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    y[i] = dynamic[i + 32 * bug];
+  } else y[i] = x[i];
+}
+COPY(copy_awaited_by_another) {
+  copy_async(i, x + i);
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  if (!bug) __syncthreads();
+  y[i ^ 1] = dynamic[i ^ 1];
+}
+COPY(copy_past_end) { copy_async(i, x + i + bug); y[i] = x[i]; }
+
+KERNEL __launch_bounds__(64) bounded(float* y) { y[0] = 1; }
+KERNEL plain(float* y) { y[0] = 1; }
+KERNEL with_static(float* y) { __shared__ volatile float tile[256]; tile[i] = 1; y[i] = tile[i]; }
+KERNEL last_block_wins(int* y) { y[0] = blockIdx.x; }
+KERNEL last_warp_wins(int* y) { y[0] = i / 32; }
+KERNEL own_cell(int* y) { if (i == 0) y[blockIdx.x] = blockIdx.x; }
+""")
+
+PLANTED = {
+    "read_past_end": "global read .* out of bounds, at offset 256 of an allocation of 256 bytes",
+    "read_before_start": "global read .* out of bounds, at offset -4 ",
+    "write_past_end": "global write .* out of bounds",
+    "misaligned_global": "misaligned read of 16 bytes",
+    "unwritten_global": "global read .* nothing has written",
+    "static_overrun": "shared write .* out of bounds",
+    "dynamic_overrun": "shared write .* out of bounds",
+    "misaligned_shared": "misaligned read of 8 bytes",
+    "unwritten_shared": "shared read .* nothing has written",
+    "left_by_another_block": "shared read .* nothing has written",
+    "local_overrun": "local write .* out of bounds",
+    "read_after_write": "race .* read follows a write",
+    "write_after_read": "race .* write follows another thread's read",
+    "write_after_write": "race .* write follows a write by thread 0",
+    "shuffle_is_no_fence": "race",
+    "warp_sync_across_warps": "race",
+    "sync_of_other_lanes": "race",
+    "neighbouring_bytes": "race",
+    "atomic_after_plain": "race",
+    "barrier_skipped": "barrier that not all threads reach: this one has exited",
+    "barrier_split": "barrier that not all threads reach: this one waits at another",
+    "shuffle_skipped": "only lanes 0xfffffffe reach",
+    "shuffle_outside_mask": "mask 0xfffffffe leaves it out",
+    "trapping": "trapped",
+    "endless": "endless loop",
+    "copy_not_awaited": "cp.async by thread 0 is in flight",
+    "wrong_group_awaited": "in flight",
+    "copy_awaited_by_another": "race",
+    "copy_past_end": "global read .* out of bounds",
+}
+VALUES = np.arange(64, dtype=np.float32)
+
+
+def copy(name, bug):
+    y = cupy.empty(64, np.float32)
+    launch(name, cupy.asarray(VALUES), y, bug, grid=2, block=64, shared=256)
+    return y.get()
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_planted_fault_is_caught_and_its_twin_passes_next(name):
+    with pytest.raises(KernelFault, match=PLANTED[name]):
+        copy(name, bug=1)
+    np.testing.assert_array_equal(copy(name, bug=0), VALUES)
+    with cupysim.block_order("reverse"):
+        np.testing.assert_array_equal(copy(name, bug=0), VALUES)
+
+
+def test_fault_names_kernel_thread_and_ptx_line():
+    expected = r"kernel write_past_end, block \(0, 0, 0\), thread \(63, 0, 0\)\n  PTX line \d+: st\.global"
+    with pytest.raises(KernelFault, match=expected):
+        copy("write_past_end", bug=1)
+
+
+def test_bounds_are_exact_to_the_byte():
+    launch("plain", cupy.empty(4, np.uint8))
+    with pytest.raises(KernelFault, match="out of bounds, at offset 3 of an allocation of 3 bytes"):
+        launch("plain", cupy.empty(3, np.uint8))
+
+
+@pytest.mark.parametrize("size", [64, 1 << 20, 1 << 24])
+def test_use_after_free(size):
+    y = cupy.empty(size, np.float32)
+    address = np.uint64(y.data.ptr)
+    launch("plain", address)
+    del y
+    with pytest.raises(KernelFault, match="use after free"):
+        launch("plain", address)
+
+
+def test_host_pointer_unless_adopted():
+    from cupysim.memory import adopt
+
+    class Owner:
+        pass
+
+    host, owner = np.zeros(1 << 20, np.float32), Owner()
+    address = np.uint64(host[1 << 19 :].ctypes.data)
+    adopt(owner, host.ctypes.data, host.nbytes, device=0)
+    launch("plain", address)
+    assert host[1 << 19] == 1
+    del owner
+    gc.collect()
+    with pytest.raises(KernelFault, match=r"a host pointer|use after free"):
+        launch("plain", address)
+
+
+def test_pointer_of_another_device():
+    with cupy.cuda.Device(1):
+        y = cupy.empty(1, np.float32)
+        launch("plain", np.uint64(y.data.ptr))
+    with pytest.raises(KernelFault, match="another device"):
+        launch("plain", np.uint64(y.data.ptr))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_unwritten_memory_reaches_the_host_as_nan(dtype):
+    x = cupy.empty(100, dtype)
+    x[10:20].set(np.ones(10, dtype))
+    np.testing.assert_array_equal(np.isnan(x.get()), [not 10 <= i < 20 for i in range(100)])
+
+
+def test_exposed_memory_is_poisoned_in_place_and_then_readable():
+    from cupysim.memory import expose
+
+    x, y = cupy.empty(64, np.float32), cupy.empty(64, np.float32)
+    x[:8].set(VALUES[:8])
+    expose(x.data.ptr, x.nbytes)
+    launch("read_past_end", x, y, 0, block=64)
+    np.testing.assert_array_equal(y.get(), np.where(VALUES < 8, VALUES, np.nan))
+
+
+def test_copies_and_fills_write_exactly_their_bytes():
+    x, copied, y = (cupy.empty(64, np.float32) for _ in range(3))
+    x.data.memset(0, 255)
+    copied.data.copy_from_device(x.data, 256)
+    with pytest.raises(KernelFault, match=r"(?s)nothing has written.*thread \(63,"):
+        launch("read_past_end", copied, y, 0, block=64)
+    x.data.memset(0, 256)
+    copied.data.copy_from_device(x.data, 256)
+    launch("read_past_end", copied, y, 0, block=64)
+    with pytest.raises(KernelFault, match="out of bounds"):
+        x.data.memset(0, 257)
+    with pytest.raises(KernelFault, match="out of bounds"):
+        copied.data.copy_from_device(x.data + 1, 256)
+
+
+@pytest.mark.parametrize(
+    ("name", "differs"), [("last_block_wins", True), ("last_warp_wins", True), ("own_cell", False)]
+)
+def test_reversing_shows_dependence_on_order(name, differs):
+    forward, reverse = cupy.zeros(3, np.int32), cupy.zeros(3, np.int32)
+    launch(name, forward, grid=3, block=64)
+    with cupysim.block_order("reverse"):
+        launch(name, reverse, grid=3, block=64)
+    assert (forward.tolist() != reverse.tolist()) == differs
+
+
+@pytest.mark.parametrize(
+    ("name", "allowed", "refused", "reason"),
+    [
+        ("plain", {"grid": 2**31 - 1}, {"grid": 2**31}, "grid"),
+        ("plain", {"grid": (1, 65535)}, {"grid": (1, 65536)}, "grid"),
+        ("plain", {"grid": (1, 1, 65535)}, {"grid": (1, 1, 65536)}, "grid"),
+        ("plain", {"grid": 1}, {"grid": 0}, "grid"),
+        ("plain", {"block": (32, 32)}, {"block": (32, 33)}, "block"),
+        ("plain", {"block": (1, 1, 64)}, {"block": (1, 1, 65)}, "block"),
+        ("bounded", {"block": 64}, {"block": 65}, "__launch_bounds__"),
+        ("plain", {"shared": 48 << 10}, {"shared": (48 << 10) + 1}, "dynamic shared"),
+        ("with_static", {"shared": 47 << 10}, {"shared": (47 << 10) + 1}, "dynamic shared"),
+    ],
+)
+def test_launch_limits(name, allowed, refused, reason):
+    y = cupy.empty(32, np.float32)
+    with cupysim.trace(execute=False):
+        launch(name, y, **allowed)
+        with pytest.raises(KernelFault, match=f"would refuse.*{reason}"):
+            launch(name, y, **refused)
+
+
+def test_opting_in_to_more_shared_memory():
+    kernel = launch.module.get_function("dynamic_overrun")
+    with pytest.raises(KernelFault, match="allows 232448"):
+        kernel.max_dynamic_shared_size_bytes = (227 << 10) + 1
+    kernel.max_dynamic_shared_size_bytes = 227 << 10
+    y = cupy.empty(64, np.float32)
+    launch("dynamic_overrun", cupy.asarray(VALUES), y, (227 << 8) - 64, block=64, shared=227 << 10)
+    np.testing.assert_array_equal(y.get(), VALUES)
+
+
+def test_arguments_over_four_kibibytes():
+    def launch_with(size):
+        load_ptx(f".entry k(.param .b8 p[{size}]) {{ ret; }}", "k")((1,), (1,), (np.zeros(1, f"V{size}"),))
+
+    launch_with(4096)
+    with pytest.raises(KernelFault, match="4097 bytes of arguments"):
+        launch_with(4097)
+
+
+@pytest.mark.parametrize("head", ["wgmma.fence.sync.aligned", "add.unheard_of.s32", "ld.global.mmio.u32"])
+def test_missing_instruction_is_named(head):
+    with pytest.raises(KernelFault, match=f"lacks the instruction {head}\n  kernel k\n  PTX line 2"):
+        load_ptx(f".entry k() {{ .reg .b32 r;\n{head} r, r, r; }}", "k")
+
+
+def test_missing_cuda_calls_are_named():
+    with pytest.raises(NotImplementedError, match="mallocManaged"):
+        cupy.cuda.malloc_managed(8)
+    with pytest.raises(NotImplementedError, match="streamBeginCapture"):
+        cupy.cuda.Stream().begin_capture()
+    with pytest.raises(NotImplementedError, match="NUM_REGS"):
+        _ = launch.module.get_function("plain").num_regs
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="lacks the device attribute MaxPitch"):
+        cupy.cuda.runtime.deviceGetAttribute(cupy.cuda.runtime.cudaDevAttrMaxPitch, 0)
