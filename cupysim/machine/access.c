@@ -3,10 +3,6 @@
 
 static const char* const SPACE_NAMES[] = {"global", "shared", "local", "parameter"};
 
-static const char* verb(Access access) {
-  return access == READ ? "read" : access == ATOMIC ? "atomic" : "write";
-}
-
 void check_global(Warp* w, u32 lane, u64 address, u32 width, Access access) {
   Allocation* a = find_allocation(address);
   const char* problem = NULL;

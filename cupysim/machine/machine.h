@@ -184,6 +184,10 @@ BIT_CAST(f32, u32)
 BIT_CAST(u64, f64)
 BIT_CAST(f64, u64)
 
+INLINE const char* verb(Access access) {
+  return access == READ ? "read" : access == ATOMIC ? "atomic" : "write";
+}
+
 INLINE u64 read_wide(const u32* row, u32 l) { return row[l] | (u64)row[LANES + l] << 32; }
 
 INLINE void write_lane(const Warp* w, u32* row, u32 l, u32 value) {

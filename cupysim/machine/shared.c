@@ -1,17 +1,24 @@
 // Shared memory: bounds, unwritten reads, races, bank conflicts and asynchronous copies.
 //
-// Each cell remembers its last write and the reads since. Two accesses by different threads race, if
-// either writes, unless a barrier or a warp sync that both took part in lies between them. The check
-// does not depend on the order in which the warps happened to run.
+// Each cell remembers its last write, and who has read it or used atomics on it. Two accesses by
+// different threads race, unless both read, both are atomic, or a barrier or a warp sync that both took
+// part in lies between them. The check does not depend on the order in which the warps happened to run.
 #include "machine.h"
 
 enum { SEVERAL_WARPS = 0xff, BANKS = 32 };
 
+// Threads whose accesses do not conflict with each other.
 typedef struct {
-  u64 written_at, read_at;
-  Lanes readers;
-  u16 writer;
-  u8 reader_warp, write;  // `write` is the Access of the last write
+  u64 at;  // of the latest
+  Lanes lanes;
+  u32 warp;
+} Visitors;
+
+typedef struct {
+  u64 written_at;
+  u32 writer;
+  bool in_flight;  // the write is a cp.async that has not been waited for
+  Visitors readers, atomics;
 } Cell;
 
 static u8* memory;
@@ -38,42 +45,53 @@ INLINE Lanes unordered_lanes(const Warp* w, u32 lane, Lanes others, u64 time) {
 }
 
 INLINE void check_last_write(Warp* w, u32 lane, const Cell* cell, u32 address, Access access) {
-  const char* action = access == READ ? "read" : "write";
   if (cell->written_at < launch.block_started_at) {
-    if (access & READ) fault(w, lane, "shared read at %#x: nothing has written this memory", address);
-  } else if (cell->write == ASYNC_WRITE) {
+    if (access & READ)
+      fault(w, lane, "shared %s at %#x: nothing has written this memory", verb(access), address);
+  } else if (cell->in_flight) {
     fault(w, lane, "shared %s at %#x while a cp.async by thread %u is in flight there: wait for it first",
-          action, address, cell->writer);
-  } else if (cell->written_at >= launch.barrier_at && !(access == ATOMIC && cell->write == ATOMIC) &&
+          verb(access), address, cell->writer);
+  } else if (cell->written_at >= launch.barrier_at &&
              (cell->writer / LANES != w->index ||
               unordered_lanes(w, lane, 1u << cell->writer % LANES, cell->written_at))) {
     fault(w, lane,
           "race on shared memory at %#x: this %s follows a write by thread %u with no barrier between",
-          address, action, cell->writer);
+          address, verb(access), cell->writer);
   }
 }
 
-INLINE void record_read(const Warp* w, u32 lane, Cell* cell) {
-  if (cell->read_at < launch.barrier_at) {
-    cell->reader_warp = w->index;
-    cell->readers = 1u << lane;
-  } else if (cell->reader_warp == w->index) {
-    cell->readers = unordered_lanes(w, lane, cell->readers, cell->read_at) | 1u << lane;
-  } else {
-    cell->reader_warp = SEVERAL_WARPS;
-  }
-  cell->read_at = launch.now;
-}
-
-INLINE void record_write(Warp* w, u32 lane, Cell* cell, u32 address, Access access) {
-  if (cell->read_at >= launch.barrier_at &&
-      (cell->reader_warp != w->index || unordered_lanes(w, lane, cell->readers, cell->read_at)))
+INLINE void check_visitors(Warp* w, u32 lane, const Visitors* those, Access theirs, u32 address,
+                           Access access) {
+  if (those->at >= launch.barrier_at &&
+      (those->warp != w->index || unordered_lanes(w, lane, those->lanes, those->at)))
     fault(w, lane,
-          "race on shared memory at %#x: this write follows another thread's read with no barrier between",
-          address);
-  cell->written_at = launch.now;
-  cell->writer = w->index * LANES + lane;
-  cell->write = access;
+          "race on shared memory at %#x: this %s follows another thread's %s with no barrier between",
+          address, verb(access), verb(theirs));
+}
+
+INLINE void join(const Warp* w, u32 lane, Visitors* those) {
+  if (those->at < launch.barrier_at) {
+    those->warp = w->index;
+    those->lanes = 1u << lane;
+  } else if (those->warp == w->index) {
+    those->lanes = unordered_lanes(w, lane, those->lanes, those->at) | 1u << lane;
+  } else {
+    those->warp = SEVERAL_WARPS;
+  }
+  those->at = launch.now;
+}
+
+INLINE void access_cell(Warp* w, u32 lane, Cell* cell, u32 address, Access access) {
+  check_last_write(w, lane, cell, address, access);
+  if (access != READ) check_visitors(w, lane, &cell->readers, READ, address, access);
+  if (access != ATOMIC) check_visitors(w, lane, &cell->atomics, ATOMIC, address, access);
+  if (access & READ) {
+    join(w, lane, access == READ ? &cell->readers : &cell->atomics);
+  } else {
+    cell->written_at = launch.now;
+    cell->writer = w->index * LANES + lane;
+    cell->in_flight = access == ASYNC_WRITE;
+  }
 }
 
 // A wavefront moves 128 bytes, a word per bank. So 64-bit accesses are served by half-warps and 128-bit
@@ -98,10 +116,8 @@ INLINE void access_cells(Warp* w, Lanes lanes, const u64 address[LANES], u32 wid
   const u32 shift = granule_shift;
   EACH_LANE(l, lanes) {
     Cell* cell = all_cells + ((u32)address[l] >> shift);
-    for (const Cell* stop = cell + (width >> shift); cell < stop; cell++) {
-      check_last_write(w, l, cell, address[l], access);
-      access == READ ? record_read(w, l, cell) : record_write(w, l, cell, address[l], access);
-    }
+    for (const Cell* stop = cell + (width >> shift); cell < stop; cell++)
+      access_cell(w, l, cell, address[l], access);
   }
 }
 
@@ -117,8 +133,7 @@ void locate_shared(Warp* w, Lanes lanes, const u64 address[LANES], u32 width, Ac
     if (at >= dynamic_start ? end > dynamic_end : !(owned[at] && owned[end - 1]))
       fault(w, l,
             "shared %s of %u bytes at %#x out of bounds (the launch has %u static and %u dynamic bytes)",
-            access == READ ? "read" : "write", width, (u32)at, kernel->static_shared_bytes,
-            launch.dynamic_shared_bytes);
+            verb(access), width, (u32)at, kernel->static_shared_bytes, launch.dynamic_shared_bytes);
     host[l] = base + at;
   }
   // Reads far outnumber writes, and get a copy of the loop to themselves.
@@ -187,7 +202,7 @@ static void land_copies(Warp* w, u32 spared) {
     memcpy(memory + copy->address, copy->data, copy->size);
     for (u32 i = copy->address >> granule_shift; i < (copy->address + copy->size) >> granule_shift; i++) {
       cells[i].written_at = launch.now;
-      cells[i].write = WRITE;
+      cells[i].in_flight = false;
     }
   }
   w->copy_count = kept;

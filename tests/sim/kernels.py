@@ -31,7 +31,9 @@ def evaluate(code, result_type, **inputs):
     for name, dtype in registers.items():
         type = f"b{8 * dtype.itemsize}"
         declarations.append(f".reg .{type} {name};")
-        loads.append(f"ld.param.u64 at_{name}, [p_{name}]; mad.wide.u32 at_{name}, i, {dtype.itemsize}, at_{name};")
+        loads.append(
+            f"ld.param.u64 at_{name}, [p_{name}]; mad.wide.u32 at_{name}, i, {dtype.itemsize}, at_{name};"
+        )
         if name != "d":
             loads.append(f"ld.global.{type} {name}, [at_{name}];")
     kernel = load_ptx(

@@ -27,7 +27,7 @@ KERNEL shared_4(int stride) { touch_shared<float>(stride); }
 KERNEL shared_8(int stride) { touch_shared<float2>(stride); }
 KERNEL shared_16(int stride) { touch_shared<float4>(stride); }
 KERNEL shared_broadcast(float* y) {
-  __shared__ float word;
+  __shared__ volatile float word;
   if (i == 0) word = 1;
   __syncthreads();
   y[i] = word;
@@ -35,7 +35,8 @@ KERNEL shared_broadcast(float* y) {
 KERNEL copy_then_ldmatrix(const float4* x, unsigned* y, int stride) {
   extern __shared__ float4 memory[];
   unsigned row = __cvta_generic_to_shared(memory + i * stride), a, b;
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16; cp.async.wait_all;" ::"r"(row), "l"(x + i) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16; cp.async.wait_all;"
+               ::"r"(row), "l"(x + i) : "memory");
   __syncwarp();
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(a), "=r"(b) : "r"(row));
   y[i] = a + b;
@@ -84,9 +85,11 @@ def test_atomic_reads_and_writes():
 @pytest.mark.parametrize(
     "divergence",
     [
-        pytest.param("@odd bra aside; join: {store} ret; aside: add.u32 n, n, 1; bra join;", id="arm after the join"),
         pytest.param(
-            "bra top; join: {store} ret; top: setp.eq.u32 odd, n, 0; @odd bra join; sub.u32 n, n, 1; bra top;",
+            "@odd bra aside; join: {store} ret; aside: add.u32 n, n, 1; bra join;", id="arm after the join"
+        ),
+        pytest.param(
+            "bra top; join: {store} ret;top: setp.eq.u32 odd, n, 0; @odd bra join; sub.u32 n, n, 1; bra top;",
             id="loop after its exit",
         ),
     ],
@@ -190,21 +193,22 @@ def test_without_execution_no_page_is_touched():
 def test_device_and_stream_are_per_thread_and_recorded():
     results = {}
 
-    def work(device, pointer):
+    def work(device):
         cupy.cuda.Device(device).use()
-        with cupy.cuda.ExternalStream(pointer):
+        with cupy.cuda.Stream() as stream:
             total = cupy.zeros(2, np.int32)
             for _ in range(50):
                 launch("count", total, grid=4)
-            results[pointer] = total.tolist()
+            results[device, stream.ptr] = total.tolist()
 
-    places = [(0, 0x100), (1, 0x200), (1, 0x300)]
-    threads = [threading.Thread(target=work, args=place) for place in places]
+    threads = [threading.Thread(target=work, args=[device]) for device in (0, 1, 1)]
     with cupysim.trace() as trace:
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
     assert cupy.cuda.runtime.getDevice() == 0
-    assert sorted((r.device, r.stream) for r in trace.launches if r.name == "count") == sorted(places * 50)
+    assert sorted((r.device, r.stream) for r in trace.launches if r.name == "count") == sorted(
+        [*results] * 50
+    )
     assert list(results.values()) == [[50 * sum(range(0, 128, 2)), 50 * sum(range(1, 128, 2))]] * 3

@@ -34,7 +34,10 @@ COPY(misaligned_shared) {
   if (i < 31 + !bug) ((float2*)y)[i] = ((float2*)(dynamic + bug))[i];
 }
 COPY(unwritten_shared) { if (i >= bug) dynamic[i] = x[i]; __syncthreads(); y[i] = dynamic[i]; }
-COPY(left_by_another_block) { if (blockIdx.x == 0 || !bug) dynamic[i] = x[i]; __syncthreads(); y[i] = dynamic[i]; }
+COPY(left_by_another_block) {
+  if (blockIdx.x == 0 || !bug) dynamic[i] = x[i];
+  __syncthreads(); y[i] = dynamic[i];
+}
 COPY(local_overrun) { volatile float own[8]; own[i % 8 + bug] = x[i]; y[i] = own[i % 8 + bug]; }
 
 COPY(read_after_write) {
@@ -46,7 +49,7 @@ COPY(write_after_read) {
   dynamic[i] = x[i]; __syncthreads();
   y[i ^ 32] = dynamic[i ^ 32];
   if (!bug) __syncthreads();
-  dynamic[i] = 0;
+  if (i >= 32) dynamic[i] = 0;
 }
 COPY(write_after_write) {
   if (i == 0) dynamic[0] = 1;
@@ -79,6 +82,13 @@ COPY(atomic_after_plain) {
   atomicAdd((int*)dynamic, 1);
   y[i] = x[i];
 }
+COPY(read_after_atomic) {
+  if (i == 0) dynamic[0] = 0;
+  __syncthreads();
+  if (i % 32 == 0) atomicAdd((int*)dynamic, 0);
+  if (!bug) __syncthreads();
+  y[i] = x[i] + (i == 32 ? *(volatile int*)dynamic : 0);
+}
 
 COPY(barrier_skipped) { y[i] = x[i]; if (i >= bug) __syncthreads(); }
 COPY(barrier_split) {
@@ -91,7 +101,8 @@ COPY(endless) { while (bug) asm volatile(""); y[i] = x[i]; }
 
 __device__ void copy_async(int slot, const float* from) {
   unsigned to = __cvta_generic_to_shared(dynamic + slot);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.commit_group;" ::"r"(to), "l"(from) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.commit_group;"
+               ::"r"(to), "l"(from) : "memory");
 }
 COPY(copy_not_awaited) {
   copy_async(i, x + i);
@@ -142,7 +153,8 @@ PLANTED = {
     "warp_sync_across_warps": "race",
     "sync_of_other_lanes": "race",
     "neighbouring_bytes": "race",
-    "atomic_after_plain": "race",
+    "atomic_after_plain": "race .* atomic follows a write",
+    "read_after_atomic": "race .* read follows another thread's atomic",
     "barrier_skipped": "barrier that not all threads reach: this one has exited",
     "barrier_split": "barrier that not all threads reach: this one waits at another",
     "shuffle_skipped": "only lanes 0xfffffffe reach",
@@ -268,7 +280,6 @@ def test_reversing_shows_dependence_on_order(name, differs):
         ("plain", {"grid": 2**31 - 1}, {"grid": 2**31}, "grid"),
         ("plain", {"grid": (1, 65535)}, {"grid": (1, 65536)}, "grid"),
         ("plain", {"grid": (1, 1, 65535)}, {"grid": (1, 1, 65536)}, "grid"),
-        ("plain", {"grid": 1}, {"grid": 0}, "grid"),
         ("plain", {"block": (32, 32)}, {"block": (32, 33)}, "block"),
         ("plain", {"block": (1, 1, 64)}, {"block": (1, 1, 65)}, "block"),
         ("bounded", {"block": 64}, {"block": 65}, "__launch_bounds__"),

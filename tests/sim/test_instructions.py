@@ -28,7 +28,12 @@ def wrapped(values, type):
 def integer_samples(types, count=600):
     """Columns of edge cases, small counts and random bits, in every mixture."""
     random = np.random.default_rng(1)
-    edges = [sign * (2**bit + step) for bit in (0, 7, 15, 24, 31, 53, 63) for step in (-1, 0, 1) for sign in (1, -1)]
+    edges = [
+        sign * (2**bit + step)
+        for bit in (0, 7, 15, 24, 31, 53, 63)
+        for step in (-1, 0, 1)
+        for sign in (1, -1)
+    ]
     pool = [*edges, *range(0, 70, 3), *map(int, random.integers(0, 2**64, 40, np.uint64))]
     return [wrapped([pool[i] for i in random.integers(len(pool), size=count)], type) for type in types]
 
@@ -102,14 +107,20 @@ def test_integer(head, result, types, reference):
     ("code", "reference"),
     [
         ("lop3.b32 d, a, b, c, 0x6A", lambda a, b, c: (a & b) ^ c),
-        ("add.cc.u32 t, a, b; addc.cc.u32 t, c, -1; addc.u32 d, a, 0", lambda a, b, c: a + ((a + b >> 32) + c > 0)),
+        (
+            "add.cc.u32 t, a, b; addc.cc.u32 t, c, -1; addc.u32 d, a, 0",
+            lambda a, b, c: a + ((a + b >> 32) + c > 0),
+        ),
         ("sub.cc.u32 t, a, b; subc.u32 d, c, 0", lambda a, b, c: c - (a < b)),
         ("mad.lo.cc.u32 t, a, b, c; madc.hi.u32 d, a, b, 0", lambda a, b, c: a * b + c >> 32),
         (
             "setp.lo.u32 p, a, b; setp.hi.and.u32 p|q, a, c, !p; selp.u32 d, 1, 0, p; @q add.u32 d, d, 2",
             lambda a, b, c: 0 if a < b else 1 if a > c else 2,
         ),
-        ("{ .reg .b16 a, h; mov.b32 {a, h}, b; mov.b32 t, {h, a}; } add.u32 d, t, a", lambda a, b, c: a + (b >> 16 | b << 16)),
+        (
+            "{ .reg .b16 a, h; mov.b32 {a, h}, b; mov.b32 t, {h, a}; } add.u32 d, t, a",
+            lambda a, b, c: a + (b >> 16 | b << 16),
+        ),
     ],
 )
 def test_sequences(code, reference):
@@ -130,7 +141,9 @@ def rounded(value, type, mode):
     result = TO_INTEGER[mode](value / unit) * unit
     if abs(result) <= float(info.max):
         return float(result)
-    return (math.inf if mode in ("rn", "rp" if value > 0 else "rm") else float(info.max)) * (1 if value > 0 else -1)
+    return (math.inf if mode in ("rn", "rp" if value > 0 else "rm") else float(info.max)) * (
+        1 if value > 0 else -1
+    )
 
 
 def float_samples(type, seed, count=400):
@@ -178,7 +191,9 @@ def test_arithmetic_is_correctly_rounded(name, mode, type):
 
 def test_half_fma_rounds_once():
     # The product, 1.5 * (1 + 2^-7), is a tie; an addend far below a double's precision must break it.
-    a, b, c = (np.array(x, ml_dtypes.bfloat16) for x in ([1.5] * 2, [1 + 2**-7] * 2, [2.0**-100, -(2.0**-100)]))
+    a, b, c = (
+        np.array(x, ml_dtypes.bfloat16) for x in ([1.5] * 2, [1 + 2**-7] * 2, [2.0**-100, -(2.0**-100)])
+    )
     actual = evaluate("fma.rn.bf16 d, a, b, c", ml_dtypes.bfloat16, a=a, b=b, c=c)
     assert actual.astype(float).tolist() == [1.5 + 2**-6, 1.5 + 2**-7]
 

@@ -16,7 +16,7 @@ ROWS, COLUMNS, STEP, WARPS = 64, 64, 32, 4
 
 
 def compile_product(element):
-    import triton
+    triton = pytest.importorskip("triton")
     import triton.language as tl
     from triton.backends.compiler import GPUTarget
 
@@ -34,7 +34,9 @@ def compile_product(element):
     constants = {"ROWS": ROWS, "COLUMNS": COLUMNS, "STEP": STEP}
     signature = {"a": f"*{element}", "b": f"*{element}", "c": "*fp32", "depth": "i32"}
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(signature))}
-    source = triton.compiler.ASTSource(product, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
+    source = triton.compiler.ASTSource(
+        product, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
+    )
     return triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": WARPS, "num_stages": 3})
 
 
