@@ -39,6 +39,7 @@ from ._arithmetic import (
     square,
     subtract,
 )
+from ._barlow import barlow_twins_loss, barlow_twins_loss_backward, cross_correlation
 from ._cosine import (
     byol_loss,
     byol_loss_backward,
@@ -49,6 +50,8 @@ from ._cosine import (
     normalize,
     normalize_backward,
 )
+from ._ema import ema_update
+from ._gather import gather_rows, gather_rows_backward
 from ._logic import (
     copy,
     equal,
@@ -63,6 +66,7 @@ from ._logic import (
     not_equal,
     where,
 )
+from ._masks import random_mask, random_token_mask
 from ._math import (
     acos,
     acosh,
@@ -90,6 +94,7 @@ from ._math import (
     tanh,
 )
 from ._matmul import matmul
+from ._queue import enqueue
 from ._reductions import max, mean, min, sum
 from ._softmax import nt_xent_softmax, softmax, softmax_backward
 from ._triplet import triplet_margin_loss, triplet_margin_loss_backward
@@ -107,6 +112,8 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "barlow_twins_loss",
+    "barlow_twins_loss_backward",
     "byol_loss",
     "byol_loss_backward",
     "ceil",
@@ -118,14 +125,19 @@ __all__ = [
     "cosine_embedding_loss_backward",
     "cosine_similarity",
     "cosine_similarity_backward",
+    "cross_correlation",
     "divide",
     "elu",
     "elu_backward",
+    "ema_update",
+    "enqueue",
     "equal",
     "exp",
     "fill",
     "floor",
     "fmod",
+    "gather_rows",
+    "gather_rows_backward",
     "geglu",
     "geglu_backward",
     "gelu",
@@ -156,6 +168,8 @@ __all__ = [
     "pow",
     "prelu",
     "prelu_backward",
+    "random_mask",
+    "random_token_mask",
     "reciprocal",
     "reciprocal_square",
     "relu",

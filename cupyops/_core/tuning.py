@@ -34,6 +34,17 @@ class Tuning:
     row_min_peeled_packs: int = 8  # shorter rows are not worth aligning
     row_min_split_chunks: int = 2  # a row is split over blocks in pieces of at least this many chunks
 
+    # Barlow Twins
+    barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²
+    barlow_min_rows_per_thread: int = 32  # which pay for a team's reduction
+
+    # ema_update, gather_rows and its gradient
+    ema_packs_per_thread: int = 4
+    gather_words_per_thread: int = 4
+    scatter_packs_per_thread: int = 2
+    scatter_first_run: int = 128  # keys that are sorted by counting; a power of two
+    scatter_merged_runs: int = 4  # in each launch; a power of two
+
     # matmul
     matmul_max_calls: int = 64  # batches that need more cuBLAS calls are copied into one stride instead
 

@@ -3,13 +3,14 @@
 import pytest
 
 from tests.support import float32
-from tests.table import activations, elementwise, reductions, rows
+from tests.table import activations, blocks, elementwise, reductions, rows
 
 OPS = [
     *elementwise.OPS,
     *activations.OPS,
     *reductions.OPS,
     *rows.OPS,
+    *blocks.OPS,
 ]
 
 
