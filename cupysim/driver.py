@@ -2,54 +2,14 @@
 
 import ctypes
 import itertools
-import re
 from pathlib import Path
 
-import numpy as np
 from cupy_backends.cuda.api import driver
 
-from . import memory, native, ptx, tracing
+from . import native
 from .card import Card
-from .errors import KernelFault, PtxError
-from .lower import lower
-
-
-class LoadedModule:
-    """A module on one device. Kernels are translated, and variables allocated, when first asked for."""
-
-    def __init__(self, source: str, device: int) -> None:
-        self._module, self._device = ptx.parse_module(source), device
-        self._kernels: dict[str, native.Kernel] = {}
-        self._variables: dict[str, np.ndarray] = {}
-
-    def kernel(self, name: str) -> native.Kernel:
-        if name not in self._kernels:
-            kernel = lower(self._module, name, self.address_of)
-            kernel.name_index, kernel.device = tracing.name_index(name), self._device
-            self._kernels.setdefault(name, kernel)  # another thread may already have handed one out
-        return self._kernels[name]
-
-    def address_of(self, name: str) -> int:
-        if name not in self._variables:
-            if not (variable := self._module.variables.get(name)):
-                raise PtxError(f"the module has no variable named {name}")
-            padded = np.zeros(variable.size + 2 * variable.alignment, np.uint8)
-            storage = padded[-padded.ctypes.data % variable.alignment :][: variable.size]
-            memory.adopt(storage, storage.ctypes.data, variable.size, self._device)
-            self._variables.setdefault(name, storage)
-            self._initialize(storage, variable)
-        return int(self._variables[name].ctypes.data)
-
-    def _initialize(self, storage: np.ndarray, variable: ptx.Variable) -> None:
-        items = ptx.split_list(re.sub(r"generic\(|[{})]", "", variable.initializer or ""))
-        elements = storage.view(f"u{ptx.TYPE_BITS[variable.type] // 8}")
-        if len(items) > len(elements):
-            raise PtxError(f"{variable.name} has too many initial values")
-        values = [
-            self.address_of(item) if item in self._module.variables else ptx.parse_number(item, variable.type)
-            for item in items
-        ]
-        elements[: len(values)] = np.array(values, np.uint64)
+from .errors import KernelFault
+from .loader import LoadedModule
 
 
 class Driver:
@@ -70,12 +30,8 @@ class Driver:
         return self.moduleLoadData(Path(path).read_bytes())
 
     def moduleLoadData(self, image: bytes) -> int:
-        if image.startswith((b"\x7fELF", b"\x50\xed\x55\xba")):
-            raise PtxError("cupysim runs PTX, and this module is machine code (a cubin or a fatbin)")
         handle = next(self._handles)
-        self._modules[handle] = LoadedModule(
-            image.rstrip(b"\0").decode(errors="replace"), self.ctxGetDevice()
-        )
+        self._modules[handle] = LoadedModule(image, self.ctxGetDevice())
         return handle
 
     def moduleUnload(self, module: int) -> None:

@@ -12,6 +12,7 @@ from .decode import decode, decode_memory, handler, unsupported
 from .errors import PtxError
 from .flow import Block
 from .names import Meaning, Register, Resolver, Symbol
+from .program import Translation
 from .ptx import TYPE_BITS, Function, Scope, Statement, split_list
 
 MAX_CALL_DEPTH = 8
@@ -25,12 +26,11 @@ _LDMATRIX = re.compile(
 _COLLECTIVE = {"bar", "barrier", "shfl", "vote", "match", "redux", "ldmatrix", "mma", "call", "brx"}
 
 
-def lower(module: ptx.Module, name: str, address_of: Callable[[str], int]) -> native.Kernel:
-    """Translates one kernel. `address_of` gives the device address of a module-level variable."""
+def lower(module: ptx.Module, name: str) -> Translation:
     function = module.functions.get(name)
     if function is None or not function.is_kernel:
         raise PtxError(f"the module has no kernel named {name}")
-    lowering = _Lowering(module, address_of)
+    lowering = _Lowering(module)
     try:
         return lowering.kernel(function)
     except PtxError as error:
@@ -42,18 +42,18 @@ def lower(module: ptx.Module, name: str, address_of: Callable[[str], int]) -> na
 
 
 class _Lowering(Resolver):
-    def __init__(self, module: ptx.Module, address_of: Callable[[str], int]) -> None:
-        super().__init__(module, address_of)
+    def __init__(self, module: ptx.Module) -> None:
+        super().__init__(module)
         self.returns: list[Block] = []  # where each call being inlined continues
         self.statements = 0
         self.carry = self.new_rows()
 
-    def kernel(self, function: Function) -> native.Kernel:
+    def kernel(self, function: Function) -> Translation:
         self._inline(
             function, {p.name: Symbol("param", self.parameters.place(p)) for p in function.parameters}
         )
         self.emit(handler("exit"), [])
-        return self.assemble(function, self.module.source)
+        return self.assemble(function)
 
     def _inline(self, function: Function, arguments: dict[str, Meaning]) -> None:
         if len(self.returns) > MAX_CALL_DEPTH:

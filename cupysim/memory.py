@@ -1,23 +1,25 @@
 """Device memory as the host sees it. A device address is also a host address."""
 
 import weakref
+from collections.abc import Callable
 
 from .errors import KernelFault
 from .native import machine
 
 
-def adopt(owner: object, address: int, size: int, device: int) -> None:
-    """Makes `size` bytes of host memory count as written memory of `device` for as long as `owner` lives.
+def adopt(owner: object, address: int, size: int, device: int) -> Callable[[], object]:
+    """Makes exactly `size` bytes of host memory an allocation of `device`, all of it counted as written.
 
-    A range within memory that the device already has is allowed, and keeps that memory alive.
+    That lasts until `owner` is collected or the returned function is called, whichever is first. A range
+    within memory that the device already has is allowed, and keeps that memory alive.
     """
     if not size:
-        return
+        return lambda: None
     if not machine.adopt(address, size, device):
         raise ValueError(
             f"{size} bytes at {address:#x} overlap the edge of an allocation, or another device's"
         )
-    weakref.finalize(owner, machine.release, address)
+    return weakref.finalize(owner, machine.release, address)
 
 
 def expose(address: int, size: int) -> None:

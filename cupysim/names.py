@@ -1,14 +1,13 @@
 """What the names in PTX stand for: declarations, and the rows and addresses of operands."""
 
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 from . import native, ptx
 from .decode import handler
 from .errors import PtxError
 from .flow import Block
-from .program import DYNAMIC_SHARED_START, SINK, Program
+from .program import SINK, Program
 from .ptx import TYPE_BITS, Statement, split_list
 
 _REGISTERS = re.compile(r"\.(\w+)\s+(.+)", re.DOTALL)
@@ -23,7 +22,7 @@ class Register(NamedTuple):
 
 class Symbol(NamedTuple):
     space: str
-    address: int
+    address: int | str  # a global variable goes by its name until the kernel is loaded
 
 
 class Address(NamedTuple):
@@ -37,9 +36,9 @@ Meaning = Register | Symbol | Block | list[str]
 
 
 class Resolver(Program):
-    def __init__(self, module: ptx.Module, address_of: Callable[[str], int]) -> None:
+    def __init__(self, module: ptx.Module) -> None:
         super().__init__()
-        self.module, self.address_of = module, address_of
+        self.module = module
         self.names: dict[str, Meaning] = {}  # those in scope in the current function
         self.module_symbols: dict[str, Symbol] = {}
 
@@ -90,10 +89,9 @@ class Resolver(Program):
         if isinstance(symbol := self.names.get(name), Symbol):
             return symbol
         if name not in self.module_symbols and (variable := self.module.variables.get(name)):
-            if variable.space != "shared":
-                address = self.address_of(name)
-            else:
-                address = self.shared.place(variable) if variable.size else DYNAMIC_SHARED_START
+            address: int | str = name
+            if variable.space == "shared":
+                address = self.shared.place(variable) if variable.size else native.DYNAMIC_SHARED_START
             self.module_symbols[name] = Symbol(variable.space, address)
         return self.module_symbols.get(name)
 
@@ -125,7 +123,8 @@ class Resolver(Program):
             space = symbol.space
         if space in ("shared", "generic"):
             self.shared_granule = min(self.shared_granule, width)
-        return Address(self.value(match[1]), offset, space, symbol.address + offset if symbol else None)
+        fixed = symbol.address + offset if symbol and isinstance(symbol.address, int) else None
+        return Address(self.value(match[1]), offset, space, fixed)
 
     def extend(self, register: Register, type: str) -> None:
         """A load or a conversion may have a destination wider than its type."""

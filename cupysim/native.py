@@ -12,11 +12,12 @@ TYPES = ("u8", "u16", "u32", "u64", "s8", "s16", "s32", "s64", "f16", "bf16", "f
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 SPACES = ("global", "shared", "local", "param", "const", "generic")
 WINDOW_SHIFT = 60
+DYNAMIC_SHARED_START = 96 << 10
 FTZ, SAT, RELU, SATFINITE, INTEGRAL, PAIR, TRANS, GUARD_NEGATED = (1 << bit for bit in range(8))
 LESS, EQUAL, GREATER, UNORDERED = (1 << bit for bit in range(4))
 VARIADIC = -1
 MAX_OPERANDS = 14
-INSTRUCTION = struct.Struct(f"QqI7BI{MAX_OPERANDS}I")
+INSTRUCTION = struct.Struct(f"qqI7BI{MAX_OPERANDS}I")
 
 
 class Opcode(ctypes.Structure):
@@ -28,7 +29,7 @@ class Kernel(ctypes.Structure):
         *((name, c_char_p) for name in ("name", "source", "code", "constants", "parameters")),
         *((name, c_char_p) for name in ("shared_map", "local_map")),
         *((name, c_uint32) for name in ("name_index", "device", "rows", "constant_count", "parameter_count")),
-        *((name, c_uint32) for name in ("parameter_bytes", "static_shared_bytes", "dynamic_shared_start")),
+        *((name, c_uint32) for name in ("parameter_bytes", "static_shared_bytes", "shared_map_bytes")),
         *((name, c_uint32) for name in ("dynamic_shared_limit", "local_bytes", "shared_granule")),
         *((name, c_uint32) for name in ("has_barrier", "max_threads")),
         ("required_block", c_uint32 * 3),
@@ -77,25 +78,28 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
 }
 
 
-def _load() -> ctypes.PyDLL:
-    sources = {path.name: path.read_text() for path in Path(__file__).with_name("machine").glob("*.[ch]")}
+def _load(path: Path) -> ctypes.PyDLL:
     # PyDLL keeps the interpreter lock during calls, which makes them safe across threads and forks.
-    library = ctypes.PyDLL(str(shared_library(sources)))
+    library = ctypes.PyDLL(str(path))
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
 
 
-machine = _load()
+LIBRARY = shared_library(
+    {path.name: path.read_text() for path in Path(__file__).with_name("machine").glob("*.[ch]")}
+)
+machine = _load(LIBRARY)
 state = State.in_dll(machine, "state")
+ORIGIN = ctypes.addressof(state)  # any fixed place in the library
 
 
 @functools.cache
 def find_opcode(name: str) -> tuple[int, int] | None:
-    """Returns the address of an instruction's handler and its number of operands, if the machine has it."""
+    """An instruction's handler, as an offset from ORIGIN, and its number of operands; None if unknown."""
     try:
         opcode = Opcode.in_dll(machine, f"ptx_{name}")
     except ValueError:
         return None
-    return opcode.run, opcode.operands
+    return opcode.run - ORIGIN, opcode.operands

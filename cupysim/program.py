@@ -3,8 +3,8 @@
 import math
 import re
 import struct
-from collections.abc import Iterable
 from itertools import zip_longest
+from typing import NamedTuple
 
 from . import native
 from .decode import Form, handler
@@ -15,12 +15,19 @@ from .ptx import Function, Variable
 SINK = 0  # the two rows that take unwanted results
 MAX_ROWS = 1 << 18
 MAX_STATIC_SHARED_BYTES = 48 << 10
-DYNAMIC_SHARED_START = 96 << 10  # past the static variables and the gaps between them
 MAX_LOCAL_BYTES = 512 << 10
 
 _TYPE_CODES = {name: code for code, name in enumerate(native.TYPES)}
 _TYPE_CODES |= {"pred": _TYPE_CODES["u32"], "f16x2": _TYPE_CODES["f16"], "bf16x2": _TYPE_CODES["bf16"]}
 _SPACE_CODES = {name: code for code, name in enumerate(native.SPACES)}
+
+
+class Translation(NamedTuple):
+    """A kernel that is ready for the machine, but for addresses."""
+
+    code: bytes
+    constants: dict[int | str, int]  # the row of each number, and of each global variable's address
+    fields: dict[str, object]  # the rest of a native.Kernel
 
 
 class Layout:
@@ -54,7 +61,7 @@ class Program:
         self.entry = self.block = Block()
         self.line = self.guard = 0  # of the statement being lowered
         self.rows = 2
-        self.constants: dict[int, int] = {}
+        self.constants: dict[int | str, int] = {}
         self.parameters = Layout(gap=0, limit=1 << 16)
         # A gap of whole kibibytes leaves each variable's banks and alignment as they would be without it.
         self.shared = Layout(gap=1024, limit=MAX_STATIC_SHARED_BYTES)
@@ -68,8 +75,10 @@ class Program:
             raise PtxError("too many registers")
         return self.rows - count
 
-    def constant(self, value: int) -> int:
-        value %= 2**64
+    def constant(self, value: int | str) -> int:
+        """The row that holds a number, or the address of the global variable of that name."""
+        if isinstance(value, int):
+            value %= 2**64
         if value not in self.constants:
             self.constants[value] = self.new_rows()
         return self.constants[value]
@@ -96,32 +105,28 @@ class Program:
             self.block.next = target
             self.block = Block()
 
-    def assemble(self, function: Function, source: str) -> native.Kernel:
+    def assemble(self, function: Function) -> Translation:
         max_block, required_block = (_block_directive(function, name) for name in ("maxntid", "reqntid"))
         shared_map, local_map = self.shared.byte_map(1), self.local.byte_map(32)
-        if len(shared_map) > DYNAMIC_SHARED_START:
+        if len(shared_map) > native.DYNAMIC_SHARED_START:
             raise PtxError("too many shared variables")
-        return native.Kernel(
-            name=function.name.encode(),
-            source=source.encode(errors="replace").replace(b"\0", b" "),
-            code=self._code(),
-            constants=_pack_pairs("QQ", self.constants.items()),
-            constant_count=len(self.constants),
-            rows=self.rows + 1,  # any row may be read as the low half of a 64-bit register
-            parameters=_pack_pairs("II", self.parameters.extents),
-            parameter_count=len(self.parameters.extents),
-            parameter_bytes=self.parameters.used,
-            shared_map=shared_map.ljust(DYNAMIC_SHARED_START, b"\0"),
-            static_shared_bytes=self.shared.used,
-            dynamic_shared_start=DYNAMIC_SHARED_START,
-            dynamic_shared_limit=MAX_STATIC_SHARED_BYTES - self.shared.used,
-            shared_granule=self.shared_granule,
-            local_map=local_map,
-            local_bytes=len(local_map),
-            has_barrier=self.has_barrier,
-            max_threads=min(1024, math.prod(max_block or required_block or [1024])),
-            required_block=required_block or (0, 0, 0),
-        )
+        fields = {
+            "rows": self.rows + 1,  # any row may be read as the low half of a 64-bit register
+            "parameters": b"".join(struct.pack("II", *extent) for extent in self.parameters.extents),
+            "parameter_count": len(self.parameters.extents),
+            "parameter_bytes": self.parameters.used,
+            "shared_map": shared_map,
+            "shared_map_bytes": len(shared_map),
+            "static_shared_bytes": self.shared.used,
+            "dynamic_shared_limit": MAX_STATIC_SHARED_BYTES - self.shared.used,
+            "shared_granule": self.shared_granule,
+            "local_map": local_map,
+            "local_bytes": len(local_map),
+            "has_barrier": self.has_barrier,
+            "max_threads": min(1024, math.prod(max_block or required_block or [1024])),
+            "required_block": required_block or (0, 0, 0),
+        }
+        return Translation(self._code(), self.constants, fields)
 
     def _code(self) -> bytes:
         blocks = order_blocks(self.entry)
@@ -156,10 +161,6 @@ def _pack_operation(operation: Operation) -> bytes:
         *rows,
         *[SINK] * (native.MAX_OPERANDS - len(rows)),
     )
-
-
-def _pack_pairs(layout: str, pairs: Iterable[tuple[int, int]]) -> bytes:
-    return b"".join(struct.pack(layout, *pair) for pair in pairs)
 
 
 def _block_directive(function: Function, name: str) -> tuple[int, ...] | None:

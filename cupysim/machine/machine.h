@@ -42,6 +42,7 @@ typedef enum { NEAREST, TO_ZERO, DOWN, UP } Rounding;
 // The top bits of a generic address name its space; a global address is the host's own.
 typedef enum { GLOBAL, SHARED, LOCAL, PARAM, CONST, GENERIC } Space;
 enum { WINDOW_SHIFT = 60 };
+enum { DYNAMIC_SHARED_START = 96 << 10 };  // past the static variables and the gaps between them
 enum { FTZ = 1, SAT = 2, RELU = 4, SATFINITE = 8, INTEGRAL = 16, PAIR = 32, TRANS = 64, GUARD_NEGATED = 128 };
 typedef enum { READ = 1, WRITE = 2, ATOMIC = READ | WRITE, ASYNC_WRITE = 4 | WRITE } Access;
 
@@ -89,7 +90,7 @@ typedef struct {
   const Extent* parameters;
   const u8 *shared_map, *local_map;  // nonzero for each byte that belongs to a variable
   u32 name_index, device, rows, constant_count, parameter_count, parameter_bytes;
-  u32 static_shared_bytes, dynamic_shared_start, dynamic_shared_limit, local_bytes;
+  u32 static_shared_bytes, shared_map_bytes, dynamic_shared_limit, local_bytes;
   u32 shared_granule;  // the narrowest access that can reach shared memory
   u32 has_barrier, max_threads, required_block[3];
 } Kernel;

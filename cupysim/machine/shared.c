@@ -27,7 +27,7 @@ static u32 granule_shift;
 
 void prepare_shared(void) {
   static size_t memory_capacity, cells_capacity;
-  size_t size = launch.kernel->dynamic_shared_start + launch.dynamic_shared_bytes, before = cells_capacity;
+  size_t size = DYNAMIC_SHARED_START + launch.dynamic_shared_bytes, before = cells_capacity;
   granule_shift = __builtin_ctz(launch.kernel->shared_granule);
   memory = grow(memory, &memory_capacity, size);
   cells = grow(cells, &cells_capacity, (size >> granule_shift) * sizeof(Cell));
@@ -125,12 +125,12 @@ void locate_shared(Warp* w, Lanes lanes, const u64 address[LANES], u32 width, Ac
                    u8* host[LANES]) {
   const Kernel* kernel = launch.kernel;
   const u8* owned = kernel->shared_map;
-  const u64 dynamic_start = kernel->dynamic_shared_start,
-            dynamic_end = dynamic_start + launch.dynamic_shared_bytes;
+  const u64 static_end = kernel->shared_map_bytes,
+            dynamic_end = DYNAMIC_SHARED_START + launch.dynamic_shared_bytes;
   u8* const base = memory;
   EACH_LANE(l, lanes) {
     u64 at = (u32)address[l], end = at + width;
-    if (at >= dynamic_start ? end > dynamic_end : !(owned[at] && owned[end - 1]))
+    if (at >= DYNAMIC_SHARED_START ? end > dynamic_end : end > static_end || !owned[at] || !owned[end - 1])
       fault(w, l,
             "shared %s of %u bytes at %#x out of bounds (the launch has %u static and %u dynamic bytes)",
             verb(access), width, (u32)at, kernel->static_shared_bytes, launch.dynamic_shared_bytes);
