@@ -147,7 +147,9 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   }
   const int chunks = kPass == Pass::kResident ? 1 : walk.chunks_per_piece;
   if (kPass >= Pass::kGatherPieces) chunk.columns.first += i64(blockIdx.y) * chunks * U * chunk.columns.gap;
-  partials += row.number * walk.pieces;
+  const auto partial = [&](i64 piece) {
+    return partials + piece * gridDim.x * team.per_block() + row.number;
+  };
 
   if constexpr (kPresent<Grad>) {
     if (inside) row.grad *= C(*at(grad, kGrad));
@@ -161,7 +163,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   Stats stats{};
   if constexpr (kPass == Pass::kFinishPieces) {
     for (int piece = team.member(); inside && piece < walk.pieces; piece += team.size()) {
-      stats = op.merge(stats, partials[piece]);
+      stats = op.merge(stats, *partial(piece));
     }
     chunk.advance(chunks - 1);
   } else {
@@ -176,7 +178,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
   const bool speaks_for_row = inside && team.member() == 0;
   if constexpr (kPass == Pass::kGatherPieces) {
-    if (speaks_for_row) partials[blockIdx.y] = stats;
+    if (speaks_for_row) *partial(blockIdx.y) = stats;
   } else {
     const auto result = op.finish(stats);
     if constexpr (kPresent<Value>) {

@@ -64,6 +64,10 @@ class _Shape(NamedTuple):
     threads: int
     pieces: int  # into which the reduced positions should be cut
 
+    @property
+    def blocks_per_piece(self) -> int:
+        return ceil_div(math.prod(self.kept) * self.team.size, self.threads)
+
 
 class _Walk:
     """The axes of one reduction in the input's memory order, merged, and sorted into kept and reduced."""
@@ -87,9 +91,8 @@ class _Walk:
         if slab_bytes > TUNING.reduce_max_slab_bytes:
             return None
         packs = TUNING.reduce_slab_packs_per_thread
-        per_block = (
-            (_THREADS * packs - 1) * PACK_BYTES // slab_bytes
-        )  # one pack is left for a misaligned start
+        # One pack is left for a misaligned start.
+        per_block = (_THREADS * packs - 1) * PACK_BYTES // slab_bytes
         slabs = self.x.size // (reduced * inner)
         words = [
             *shape_words(axis.size for axis in self.kept),
@@ -105,6 +108,10 @@ class _Walk:
         shape = self._across(may_split) if densest.strides[_OUT] else self._along()
         positions, step = math.prod(shape.reduced), shape.team.size * _in_flight(shape.items)
         piece = step * ceil_div(positions, step * (shape.pieces if may_split else 1))
+        # Whole steps are best, but not at the price of idle multiprocessors.
+        filling = min(ceil_div(self.device.multiprocessors, shape.blocks_per_piece), shape.pieces)
+        if piece < positions:
+            piece = min(piece, ceil_div(positions, filling))
         pieces = ceil_div(positions, piece)
         if pieces == 1:
             out_strides = stride_words(self.kept, _OUT)
@@ -168,8 +175,7 @@ class _Walk:
     def _launch(
         self, shape: _Shape, piece: int, out: DType, out_strides: list[int], piece_stride: int, divisor: int
     ) -> Launch:
-        positions = math.prod(shape.reduced)
-        blocks = ceil_div(math.prod(shape.kept) * shape.team.size, shape.threads)
+        positions, blocks = math.prod(shape.reduced), shape.blocks_per_piece
         words = [
             *shape_words([*shape.kept, *shape.reduced]),
             *stride_words([*self.kept, *self.reduced], _IN),

@@ -108,7 +108,7 @@ def plan_rows(
         team.shared_bytes(threads, _STATS_VALUES * compute.itemsize),
         by_value(words),
         compute,
-        rows * pieces * _STATS_VALUES if pieces > 1 else 0,
+        blocks * threads // team.size * pieces * _STATS_VALUES if pieces > 1 else 0,
     )
 
 
