@@ -10,7 +10,8 @@ NORMWISE = {float64: 1e-10, float32: 1e-5, float16: 2e-3, bfloat16: 1e-2}
 
 def ulp(exact, dtype):
     info = ml_dtypes.finfo(dtype)
-    _, exponent = np.frexp(np.clip(np.abs(exact), float(info.smallest_normal), float(info.max)))
+    with np.errstate(invalid="ignore"):  # of a signalling NaN
+        _, exponent = np.frexp(np.clip(np.abs(exact), float(info.smallest_normal), float(info.max)))
     return np.ldexp(float(info.eps), exponent - 1)
 
 

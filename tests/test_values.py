@@ -17,28 +17,15 @@ from tests.support import (
     float32,
     float64,
     host,
-    laid_out,
     rounded,
     tuned_paths,
     widened,
 )
 from tests.table import OPS, activations, each_op, each_op_and_type, usual_type
+from tests.table.record import run_and_verify
 
 SHAPE = (24, 72)  # whole packs, and more than a tile in one direction
 PATHS = {"general": nullcontext, "tuned": tuned_paths}
-
-
-def run_and_verify(op, inputs, layouts=("dense",)):
-    """The arrays take the layouts in turn."""
-    arrays = {
-        name: laid_out(x, layout) for (name, x), layout in zip(inputs.items(), itertools.cycle(layouts))
-    }
-    results = op(arrays)
-    assert all(type(result) is cupy.ndarray for result in results)
-    op.verify([host(result) for result in results], inputs)
-    for name in inputs.keys() - op.writes:
-        assert host(arrays[name]).tobytes() == inputs[name].tobytes(), f"{name} was changed"
-    return results
 
 
 def test_every_public_function_has_a_record():
@@ -133,10 +120,8 @@ def test_whole_range(op, dtype):
     if dtype.itemsize != 2:
         with np.errstate(invalid="ignore"):
             values = rounded(widened(values) * np.random.default_rng(0).uniform(1, 1.008, values.size), dtype)
-    if dtype in (bfloat16, float32):
-        values = np.where(
-            np.abs(widened(values)) < 2.0**-126, np.zeros(1, dtype), values
-        )  # subnormals may be zero
+    if dtype in (bfloat16, float32):  # whose subnormals may count as zero
+        values = np.where(np.abs(widened(values)) < 2.0**-126, np.zeros(1, dtype), values)
     inputs = {name: np.ones_like(values) if name in ("grad", "up") else values for name in op.arrays}
     run_and_verify(op, inputs)
 

@@ -1,14 +1,16 @@
 """The record that describes an op to the generic tests, and makers for its parts."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import cupy
 import numpy as np
 import torch
 
 from tests import accuracy
-from tests.support import FLOATS, INTEGERS, as_tuple, float64, rounded, widened
+from tests.support import FLOATS, INTEGERS, as_tuple, float64, host, laid_out, rounded, widened
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,19 @@ class Op:
         context = [widened(x) for x in inputs.values()] if self.check_inputs else []
         for got, expected in zip(results, self.expected(inputs), strict=True):
             self.check(got, expected, *context)
+
+
+def run_and_verify(op, inputs, layouts=("dense",)):
+    """The arrays take the layouts in turn."""
+    arrays = {
+        name: laid_out(x, layout) for (name, x), layout in zip(inputs.items(), itertools.cycle(layouts))
+    }
+    results = op(arrays)
+    assert all(type(result) is cupy.ndarray for result in results)
+    op.verify([host(result) for result in results], inputs)
+    for name in inputs.keys() - op.writes:
+        assert host(arrays[name]).tobytes() == inputs[name].tobytes(), f"{name} was changed"
+    return results
 
 
 def _as_type(values, dtype):

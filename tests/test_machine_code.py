@@ -1,0 +1,86 @@
+"""The Map, Reduce and Row kernels through the real compiler: every architecture, no spills, whole packs."""
+
+import cupy
+import numpy as np
+import pytest
+
+import cupyops as ops
+from cupyops._core import tuning
+from tests.support import FLOATS, bfloat16, device, float32, tuned_paths
+from tests.table import activations, each_op_and_type, elementwise, reductions, rows
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+
+LOAD, STORE = r"LDG\.E\.128", r"STG\.E\.128"
+triplet = ops.value_and_grad(ops.triplet_margin_loss)
+
+# For each kernel, a call on a (64, 64) array that launches it first, and the accesses that it must have.
+FAMILIES = {
+    "map_rows": (lambda x: ops.geglu_backward(x, x, x), [LOAD, STORE]),
+    "map_rows_broadcast": (lambda x: ops.clamp(x, x[0], x[:, :1]), [LOAD, STORE]),
+    "map_rows_shifted": (lambda x: ops.silu(x.ravel()[1:]), [LOAD, STORE]),
+    "map_tiles": (lambda x: ops.add(x, x.T), [LOAD, STORE]),
+    "reduce_along": (lambda x: ops.sum(x), [LOAD]),
+    "reduce_across": (lambda x: ops.max(x, 0), [LOAD]),
+    "reduce_slabs": (lambda x: ops.sum(x.reshape(-1, 2), 1), [LOAD]),
+    "rows_softmax": (lambda x: ops.softmax_backward(x, x), [LOAD, STORE]),
+    "rows_triplet": (lambda x: triplet(x, x, x, swap=True), [LOAD, STORE]),
+    "rows_ragged": (lambda x: triplet(*[x[:, 1:]] * 3), [LOAD, STORE]),
+    "rows_looped": (
+        lambda x: triplet(*[ops.copy(cupy.broadcast_to(x, (5, 64, 64))).ravel()] * 3),
+        [LOAD, STORE],
+    ),
+    "rows_strided": (lambda x: ops.softmax(x, 0), []),
+}
+
+
+def kernel_of(call, dtype, family=""):
+    x = device(np.ones((64, 64)), dtype)
+    with tuned_paths(), launched_kernels() as kernels:
+        call(x)
+    return next(
+        kernel for kernel in kernels if family.startswith(kernel.expression.split("<")[0]) or not family
+    )
+
+
+def cases():
+    for turn, family in enumerate(FAMILIES):
+        sample = (*SPILL_FREE, ARCHITECTURES[turn % len(ARCHITECTURES)])
+        for architecture in ARCHITECTURES:
+            for dtype in FLOATS:
+                marks = () if dtype == bfloat16 and architecture in sample else pytest.mark.full
+                yield pytest.param(
+                    family, dtype, architecture, marks=marks, id=f"{family}-{dtype}-{architecture}"
+                )
+
+
+@pytest.mark.parametrize(("family", "dtype", "architecture"), list(cases()))
+def test_family(family, dtype, architecture):
+    call, accesses = FAMILIES[family]
+    code = machine_code(kernel_of(call, dtype, family), architecture)
+    assert all(map(code.count, accesses))
+    if architecture in SPILL_FREE:
+        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0)
+
+
+@each_op_and_type(
+    lambda op: any(op in table.OPS for table in (elementwise, activations, reductions, rows)),
+    usual=lambda op, dtype: False,
+)
+def test_no_op_spills(op, dtype):
+    with tuned_paths(), launched_kernels() as kernels:
+        op({name: cupy.asarray(x) for name, x in op.inputs((24, 72), dtype).items()})
+    assert not [k.expression for k in kernels for sm in SPILL_FREE if machine_code(k, sm).spilled_bytes]
+
+
+def test_a_broadcast_divides_no_integers():
+    """A GPU has no integer divider: it converts to float and takes a reciprocal, or calls a subroutine."""
+    kernel = kernel_of(lambda x: ops.add(x.reshape(4, 16, 64), x[0, :16, None]), float32)
+    assert machine_code(kernel, 90).count("I2F|MUFU|CALL") == 0
+
+
+@pytest.mark.parametrize("function", [ops.gelu, ops.silu])
+def test_bfloat16_activations_fit_the_instruction_budget(function):
+    """At 3 TB/s an H100 has time for 45 instructions an element. This counts addressing too."""
+    code = machine_code(kernel_of(function, bfloat16), 90)
+    assert len(code.instructions) / (8 * tuning.TUNING.map_packs_per_thread) <= 30
+    assert code.count("LDG") == code.count(LOAD) and code.count("STG") == code.count(STORE)

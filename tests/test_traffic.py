@@ -1,0 +1,161 @@
+"""Launches, bytes and sectors, counted by the simulator. The floor is each array read or written once."""
+
+import math
+
+import cupy
+import numpy as np
+import pytest
+
+import cupyops as ops
+import cupysim
+from tests.support import BOOL, FLOATS, as_tuple, bfloat16, device, float32, traffic
+from tests.table import each_op_and_type
+
+pytestmark = pytest.mark.sim
+SIDE = 1024
+MULTIPROCESSORS = 132
+two_widths = pytest.mark.parametrize(
+    "dtype", [bfloat16, pytest.param(float32, marks=pytest.mark.full)], ids=str
+)
+
+
+def ones(*shape, dtype):
+    return device(np.ones(shape, np.float32), dtype)
+
+
+class Counted:
+    def __init__(self, function, *arrays, **options):
+        with cupysim.trace() as self.trace:
+            results = function(*arrays, **options)
+        results = (results[0], *results[1]) if isinstance(as_tuple(results)[-1], tuple) else as_tuple(results)
+        self.launches, self.bytes = self.trace.launches, traffic(self.trace)
+        self.result_bytes = sum(x.nbytes for x in results)
+        self.floor = self.result_bytes + sum(x.nbytes for x in arrays if isinstance(x, cupy.ndarray))
+        self.sector_ratio = 32 * sum(launch.sectors for launch in self.launches) / self.bytes
+        # A warp whose lanes all move 16 bytes moves 512.
+        self.bytes_per_request = self.bytes / sum(launch.requests for launch in self.launches)
+
+
+@each_op_and_type(
+    lambda op: op.elementwise and op.types[0] in FLOATS,
+    lambda op, dtype: dtype == float32 and (op.thorough or op.name in ("gelu", "less", "where", "fill")),
+)
+def test_dense_elementwise_ops_move_the_floor_in_whole_packs(op, dtype):
+    arrays = {name: cupy.asarray(x) for name, x in op.inputs((256, SIDE), dtype).items()}
+    counted = Counted(lambda *_: op(arrays), *(x for name, x in arrays.items() if name not in op.writes))
+    assert len(counted.launches) == 1
+    assert counted.bytes == counted.floor
+    if dtype in FLOATS and op.result_type(dtype) != BOOL and "condition" not in arrays:
+        assert counted.bytes_per_request == 512
+    elif dtype in FLOATS:  # the bools of a pack take fewer than 16 bytes
+        assert counted.bytes_per_request > 2 * 512 / 3
+
+
+LAYOUTS = {
+    "row": lambda x: (x, x[0]),
+    "column": lambda x: (x, x[:, :1]),
+    "scalar": lambda x: (x, 2.0),
+    "device_scalar": lambda x: (x, x[0, 0]),
+    "channel": lambda x: (x.reshape(16, 64, 32, 32), x[0, :64, None, None]),
+    "halves": lambda x: (x[:, : SIDE // 2], x[:, SIDE // 2 :]),
+    "permuted": lambda x: (x.reshape(32, 32, SIDE).transpose(2, 0, 1),) * 2,
+    "odd_tail": lambda x: (x.ravel()[:-3],) * 2,
+    "misaligned": lambda x: (x.ravel()[1:], x.ravel()[:-1]),
+}
+
+
+@two_widths
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_broadcasts_and_slices_stay_on_whole_packs(layout, dtype):
+    x1, x2 = LAYOUTS[layout](ones(SIDE, SIDE, dtype=dtype))
+    counted = Counted(ops.add, x1, x2)
+    (launch,) = counted.launches
+    rereads = x1.nbytes if layout == "row" else 0
+    assert counted.bytes <= 1.02 * counted.floor + rereads
+    assert launch.requests <= 1.2 * 3 * x1.nbytes / 512  # three arrays, and a few requests for the ends
+
+
+@two_widths
+@pytest.mark.parametrize(
+    "operands",
+    [lambda x: (x, x.T), lambda x: (x.reshape(4, 512, 512), x.reshape(4, 512, 512).swapaxes(1, 2))],
+    ids=["matrix", "batch"],
+)
+def test_a_transposed_operand_goes_through_a_tile(operands, dtype):
+    counted = Counted(ops.add, *operands(ones(SIDE, SIDE, dtype=dtype)))
+    assert len(counted.launches) == 1
+    assert counted.bytes == counted.floor
+    assert counted.sector_ratio <= 1.15
+    assert counted.bytes_per_request == 512
+
+
+@two_widths
+def test_gated_gradients_fill_the_halves_of_one_array_in_one_pass(dtype):
+    both, out = ones(SIDE, SIDE, dtype=dtype), ones(SIDE, SIDE, dtype=dtype)
+    grad = ones(SIDE, SIDE // 2, dtype=dtype)
+    counted = Counted(ops.swiglu_backward, grad, *cupy.split(both, 2, 1), out=tuple(cupy.split(out, 2, 1)))
+    assert (len(counted.launches), counted.bytes, counted.bytes_per_request) == (1, counted.floor, 512)
+
+
+@two_widths
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((1 << 20,), None),
+        ((SIDE, SIDE), 0),
+        ((SIDE, SIDE), 1),
+        ((4, 1 << 18), 1),
+        ((1 << 19, 3), 1),
+        ((1 << 19, 3), 0),
+        ((1 << 14, 128), 0),
+        ((8, 1 << 17), 0),
+        ((32, 128, 256), 1),
+        ((64, 16, 1024), (0, 2)),
+    ],
+    ids=str,
+)
+def test_reductions_read_once_and_fill_the_device(shape, axis, transposed, dtype):
+    x = ones(*shape[::-1], dtype=dtype).T if transposed else ones(*shape, dtype=dtype)
+    counted = Counted(ops.sum, x, axis=axis)
+    assert len(counted.launches) <= 2
+    assert counted.trace.peak_bytes - counted.result_bytes <= 0.025 * x.nbytes
+    assert counted.bytes <= 1.05 * counted.floor
+    assert math.prod(counted.launches[0].grid) >= MULTIPROCESSORS
+    if shape[0 if transposed else -1] * x.itemsize >= 256:
+        assert counted.sector_ratio <= 1.15
+
+
+ROW_OPS = {
+    "softmax": (ops.softmax, 1),
+    "softmax_backward": (ops.softmax_backward, 2),
+    "normalize": (ops.normalize, 1),
+    "cosine_similarity": (ops.cosine_similarity, 2),
+    "byol": (ops.value_and_grad(ops.byol_loss), 2),
+    "triplet_value": (ops.triplet_margin_loss, 3),
+    "triplet": (ops.value_and_grad(ops.triplet_margin_loss), 3),
+}
+
+
+@two_widths
+@pytest.mark.parametrize("row_bytes", [256, 2048, 32768])
+@pytest.mark.parametrize("name", ROW_OPS)
+def test_rows_of_up_to_32_kib_are_read_once(name, row_bytes, dtype):
+    function, inputs = ROW_OPS[name]
+    x = ones((1 << 19) // row_bytes, row_bytes // dtype.itemsize, dtype=dtype)
+    counted = Counted(function, *[x] * inputs)
+    assert [launch.name.count("rows") for launch in counted.launches] in ([1], [1, 0], [1, 0, 0])
+    assert counted.bytes <= 1.05 * counted.floor
+    assert counted.sector_ratio <= 1.15
+
+
+@two_widths
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((8, 1 << 16), 1), ((1 << 19,), 0), ((2048, 256), 0), ((4, 512, 256), 1)], ids=str
+)
+def test_other_softmaxes_read_twice_and_coalesced(shape, axis, dtype):
+    x = ones(*shape, dtype=dtype)
+    counted = Counted(ops.softmax, x, axis=axis)
+    assert len(counted.launches) <= 2
+    assert counted.bytes <= 1.05 * (counted.floor + x.nbytes)
+    assert counted.sector_ratio <= 1.15
