@@ -65,15 +65,21 @@ struct Strip {
   }
 };
 
-// A view's strip, measured from its first row: sums of squares then survive a large mean.
+// A view's strip, measured from a typical value so that sums of squares survive a large mean. That is the
+// median of the first, the middle and the last row, which one outlier cannot move.
 template <class T, class W, int N>
 struct View {
   const T* data;
   i64 stride;
   Pack<T, N> origin;
 
-  __device__ View(const Strip<N>& strip, const T* z, i64 stride)
-      : data(z), stride(stride), origin(strip.load(z)) {}
+  __device__ View(const Strip<N>& strip, i64 rows, const T* z, i64 stride) : data(z), stride(stride) {
+    const auto a = strip.load(row(0)), b = strip.load(row(rows / 2)), c = strip.load(row(rows - 1));
+    Values<Compute<T>, N> medians;
+#pragma unroll
+    for (int i = 0; i < N; ++i) medians[i] = clamp(c[i], minimum(a[i], b[i]), maximum(a[i], b[i]));
+    origin = Pack<T, N>::rounded(medians);
+  }
   __device__ const T* row(i64 r) const { return data + r * stride; }
   __device__ W shifted(const Pack<T, N>& pack, int i) const { return W(pack[i]) - W(origin[i]); }
 };
@@ -96,7 +102,7 @@ __global__ void __launch_bounds__(kBarlowThreads)
     column_moments(const __grid_constant__ ColumnWalk walk, const T* z1, i64 stride1, const T* z2,
                    i64 stride2, W* moments) {
   const Strip<N> strip(walk);
-  const View<T, W, N> x(strip, z1, stride1), y(strip, z2, stride2);
+  const View<T, W, N> x(strip, walk.rows, z1, stride1), y(strip, walk.rows, z2, stride2);
   Values<Values<W, 5>, N> sums = {};
   strip.template each_row<4>([&](i64 r) { return Both{strip.load(x.row(r)), strip.load(y.row(r))}; },
                              [&](i64, const auto& packs) {
@@ -159,7 +165,7 @@ __global__ void __launch_bounds__(kBarlowThreads)
                 const W* statistics, Work* standardised) {
   const Strip<N> strip(walk);
   const int view = blockIdx.z;
-  const View<T, W, N> x(strip, view ? z2 : z1, view ? stride2 : stride1);
+  const View<T, W, N> x(strip, walk.rows, view ? z2 : z1, view ? stride2 : stride1);
   const Standard<W, N> standard(strip, statistics, walk.width, view);
   strip.template each_row<4>([&](i64 r) { return strip.load(x.row(r)); },
                              [&](i64 r, const Pack<T, N>& pack) {
@@ -217,7 +223,7 @@ __global__ void __launch_bounds__(kBarlowThreads)
     column_projections(const __grid_constant__ ColumnWalk walk, const T* own, i64 stride, i64 view,
                        const W* statistics, const Compute<T>* pull, W* projections) {
   const Strip<N> strip(walk);
-  const View<T, W, N> x(strip, own, stride);
+  const View<T, W, N> x(strip, walk.rows, own, stride);
   const Standard<W, N> standard(strip, statistics, walk.width, view);
   Values<W, N> sums = {};
   strip.template each_row<4>(
@@ -243,7 +249,7 @@ __global__ void __launch_bounds__(kBarlowThreads)
              const W* projections, W eps, W surplus, W gain, W host_grad, const Compute<T>* device_grad,
              Out* out) {
   const Strip<N> strip(walk);
-  const View<T, W, N> x(strip, own, own_stride), y(strip, other, other_stride);
+  const View<T, W, N> x(strip, walk.rows, own, own_stride), y(strip, walk.rows, other, other_stride);
   const Standard<W, N> a(strip, statistics, walk.width, view), b(strip, statistics, walk.width, 1 - view);
   const auto correlation = strip.load(statistics + kCorrelation * walk.width),
              projection = strip.load(projections);
