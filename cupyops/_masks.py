@@ -87,6 +87,6 @@ def _checked_dtype(call: Call, dtype: Any) -> DType:
     try:
         if dtype is not None and (checked := np.dtype(dtype)) in NUMBERS_AND_BOOL:
             return checked
-    except TypeError:
+    except (TypeError, ValueError):
         pass
     raise TypeError(call.message("dtype", f"be {NUMBERS_AND_BOOL.description}", repr(dtype)))

@@ -66,6 +66,14 @@ def enqueue(queue, keys, position):
     return queue
 
 
+def vit_shapes(width):
+    """Those of the parameters of a 24-layer vision transformer: ViT-L/16 at a width of 1024."""
+    norm = [(width,), (width,)]
+    linear = [[(m * width, n * width), (m * width,)] for m, n in ((3, 1), (1, 1), (4, 1), (1, 4))]
+    layer = [*norm, *linear[0], *linear[1], *norm, *linear[2], *linear[3]]
+    return [(1, 1, width), (1, 197, width), (width, 3, 16, 16), (width,), *24 * layer, *norm]
+
+
 def twice_the_rows(make):
     return lambda rng, shape: make(rng, (2 * shape[0], shape[1]))
 
