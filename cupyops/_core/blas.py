@@ -3,6 +3,7 @@
 import itertools
 import threading
 import weakref
+from collections.abc import Sequence
 
 import cupy
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from .diagnosis import explained
 from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, compute_type
 from .geometry import Axis, Layout, axes_of, in_memory_order, merged
+from .tuning import plan_cache
 
 MAX_SIZE = 2**31 - 1  # sizes, leading dimensions and the batch count are 32-bit ints
 
@@ -43,6 +45,7 @@ class _Handles(threading.local):
 _HANDLES = _Handles()
 
 
+@plan_cache
 def matrix_form(x: Layout) -> tuple[bool, int] | None:
     """Whether the last two axes are row-major, and their leading dimension; None if they have none."""
     *batch_strides, row_stride, column_stride = x.strides(x.shape)
@@ -61,7 +64,8 @@ def matrix_form(x: Layout) -> tuple[bool, int] | None:
     return None
 
 
-def batch_axes(a: Layout, b: Layout, out: Layout) -> list[Axis]:
+@plan_cache
+def batch_axes(a: Layout, b: Layout, out: Layout) -> Sequence[Axis]:
     """The merged batch axes with the strides of (a, b, out), the longest last: one call covers that one."""
     shape = out.shape[:-2]
     strides = [x.strides((*shape, *x.shape[-2:]))[:-2] for x in (a, b, out)]

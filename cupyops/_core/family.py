@@ -21,7 +21,7 @@ from .dtypes import (
     compute_type,
     promote,
 )
-from .geometry import Layout
+from .geometry import PACK_BYTES, Layout
 from .map import Map, empty, unaliased
 from .map_plan import Formula, result_order
 from .overlap import overlap
@@ -36,6 +36,15 @@ class _Plan(NamedTuple):
     run: Map
 
 
+_PLAIN = {cupy.ndarray, bool, int, float, type(None)}  # arguments that the checks pass on unchanged
+
+
+@plan_cache
+def _checked_calls(*looks: Any) -> list[Any]:
+    """Where the first call with these looks leaves its plan and device for the later ones."""
+    return []
+
+
 class Family:
     """Functions of one header whose operands broadcast and promote, and whose result has the common type.
 
@@ -47,36 +56,56 @@ class Family:
 
     def __call__(self, name: str, out: Any, function: str = "", /, **operands: Any) -> Any:
         """Run the public function `name`, whose scalar function has the same name unless it is given."""
-        call = Call(name)
-        values = [
-            call.operand(argument, value, self.accepts(argument)) for argument, value in operands.items()
-        ]
-        described = tuple([Layout.of(x) if isinstance(x, cupy.ndarray) else type(x) for x in values])
-        plan = _plan(self, name, function, tuple(operands), described, None)
+        # Checks cost more than a small launch, and calls that look alike pass them alike.
+        values, looks = [*operands.values()], [name, function]
+        for x in (out, *values):
+            if type(x) is cupy.ndarray:
+                memory = x.data
+                looks += x.shape, x.strides, x.dtype, memory.ptr % PACK_BYTES, memory.device_id
+            else:
+                looks.append(type(x))
+        if checked := _checked_calls(*looks):
+            plan, device = checked
+            outputs = [] if out is None else [out]
+        else:
+            call = Call(name)
+            plan, values, outputs = self._check(call, function, operands, out)
+            device = call.device
+            if all(type(x) in _PLAIN for x in (out, *operands.values())):
+                checked[:] = plan, device
+
+        if device is not None and device != cupy.cuda.runtime.getDevice():
+            with cupy.cuda.Device(device):
+                return self(name, out, function, **operands)
         for position, convert in plan.scalars:
             try:
                 values[position] = convert(values[position])
             except OverflowError:
-                argument = list(operands)[position]
-                operands[argument] = self.overflowed(call, argument, values[position], plan.results[0])
+                argument = [*operands][position]
+                operands[argument] = self.overflowed(Call(name), argument, values[position], plan.results[0])
                 return self(name, out, function, **operands)
-        given = None if out is None else _checked_outs(call, out, plan)
-
-        with call:
-            if given is None:
-                outputs = [empty(plan.shape, dtype, plan.order) for dtype in plan.results]
-            else:
-                outputs = given
-                values = [unaliased(x, outputs) if isinstance(x, cupy.ndarray) else x for x in values]
-                described = tuple(
-                    [
-                        Layout.of(x) if isinstance(x, cupy.ndarray) else d
-                        for x, d in zip(values, described, strict=True)
-                    ]
-                )
-                plan = _plan(self, name, function, tuple(operands), described, tuple(map(Layout.of, outputs)))
-            plan.run(values, outputs)
+        if out is None:
+            for dtype in plan.results:
+                outputs.append(empty(plan.shape, dtype, plan.order))
+        else:
+            for argument, x in zip(operands, values, strict=True):
+                if isinstance(x, cupy.ndarray) and (safe := unaliased(x, outputs)) is not x:
+                    return self(name, out, function, **{**operands, argument: safe})
+        plan.run(values, outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _check(
+        self, call: Call, function: str, operands: dict[str, Any], out: Any
+    ) -> tuple[_Plan, list[Any], list[cupy.ndarray]]:
+        """The plan, the operands as CuPy arrays and Python scalars, and the arrays of `out`."""
+        values = [call.operand(argument, x, self.accepts(argument)) for argument, x in operands.items()]
+        described = tuple([Layout.of(x) if isinstance(x, cupy.ndarray) else type(x) for x in values])
+        request = (self, call.name, function, tuple(operands), described)
+        plan = _plan(*request, None)
+        if out is None:
+            return plan, values, []
+        given = _checked_outs(call, out, plan)
+        return _plan(*request, tuple(map(Layout.of, given))), values, given
 
     def accepts(self, argument: str) -> TypeSet:
         return self.types

@@ -113,4 +113,7 @@ def dense(x: cupy.ndarray, dtype: DType | None = None) -> cupy.ndarray:
 
 def unaliased(x: cupy.ndarray, outputs: Sequence[cupy.ndarray]) -> cupy.ndarray:
     """`x`, or a copy if writing one element of an output could change another element of it."""
-    return copied(x) if any(not same_elements(x, out) and overlap(x, out) for out in outputs) else x
+    for out in outputs:
+        if x is not out and overlap(x, out) and not same_elements(x, out):
+            return copied(x)
+    return x

@@ -15,7 +15,7 @@ class Tuning:
     blocks_per_multiprocessor: int = 8
 
     # Map
-    map_min_elements: int = 1 << 16  # smaller arrays take ElementwiseKernel, the cheapest call
+    map_min_elements: int = 1 << 16  # smaller arrays take ElementwiseKernel
     map_max_axes: int = 5  # after merging
     map_min_ragged_packs: int = 4  # shorter rows off the pack boundaries are mostly edge
     map_min_tile_side: int = 16
