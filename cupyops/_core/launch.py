@@ -85,7 +85,7 @@ class Launch(NamedTuple):
     """A planned launch of a kernel whose first parameter is a struct that describes its walk."""
 
     kernel: Kernel
-    blocks: int
+    blocks: int | tuple[int, ...]
     threads: int
     walk: np.ndarray
     shared: int = 0
