@@ -34,6 +34,10 @@ class Tuning:
     row_min_peeled_packs: int = 8  # shorter rows are not worth aligning
     row_min_split_chunks: int = 2  # a row is split over blocks in pieces of at least this many chunks
 
+    # Pairs
+    pairs_block_bytes: int = 128 << 20  # of one block of logits from cuBLAS
+    pairs_min_piece_columns: int = 1024  # of such a block, where its rows are too few and are cut
+
     # Barlow Twins
     barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²
     barlow_min_rows_per_thread: int = 32  # which pay for a team's reduction

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import float32
-from tests.table import activations, blocks, elementwise, reductions, rows
+from tests.table import activations, blocks, contrastive, elementwise, reductions, rows
 
 OPS = [
     *elementwise.OPS,
@@ -11,6 +11,7 @@ OPS = [
     *reductions.OPS,
     *rows.OPS,
     *blocks.OPS,
+    *contrastive.OPS,
 ]
 
 

@@ -1,0 +1,139 @@
+// The caller's own arrays. Their types are run-time values, so that mixing them needs no further kernels.
+#pragma once
+#include "common/pack.cuh"
+
+namespace cupyops {
+
+template <class T, class C>
+__device__ void put(T& item, C value) {
+  item = T(value);
+}
+
+// A vector, or a scalar with stride 0. `type` is a position in TYPE_CODES of pairs/table.py.
+struct Operand {
+  i64 type, stride;
+
+  template <class Visit>
+  __device__ auto as_float(void* data, const Visit& visit) const {
+    switch (type) {
+      case 0:
+        return visit(static_cast<f16*>(data));
+      case 1:
+        return visit(static_cast<bf16*>(data));
+      case 2:
+        return visit(static_cast<float*>(data));
+      default:
+        return visit(static_cast<double*>(data));
+    }
+  }
+
+  template <class C>
+  __device__ C read(void* data, i64 index = 0) const {
+    return as_float(data, [&](auto* items) { return C(items[index * stride]); });
+  }
+
+  template <class C>
+  __device__ void write(void* data, i64 index, C value) const {
+    as_float(data, [&](auto* items) { put(items[index * stride], value); });
+  }
+
+  __device__ i64 read_id(const void* data, i64 index) const {
+    index *= stride;
+    switch (type) {
+      case 4:
+        return static_cast<const i8*>(data)[index];
+      case 5:
+        return static_cast<const u8*>(data)[index];
+      case 6:
+        return static_cast<const i16*>(data)[index];
+      case 7:
+        return static_cast<const u16*>(data)[index];
+      case 8:
+        return static_cast<const i32*>(data)[index];
+      case 9:
+        return static_cast<const u32*>(data)[index];
+      default:
+        return static_cast<const i64*>(data)[index];
+    }
+  }
+};
+
+template <class T>
+constexpr i64 kTypeCode = kSame<T, f16>     ? 0
+                          : kSame<T, bf16>  ? 1
+                          : kSame<T, float> ? 2
+                                            : 3;
+
+// An input or its gradient, and where its rows are in the table.
+struct Matrix {
+  i64 rows, first_in_table, row_stride;
+  Operand items;
+
+  // N items of a row, with zeros past its end. One access if they are dense and of the table's type T.
+  template <class T, int N>
+  __device__ Values<Compute<T>, N> load(void* data, i64 row, i64 column, i64 width) const {
+    const Span<N> span = Span<N>::of(column, width);
+    const i64 offset = row * row_stride + column * items.stride;
+    Values<Compute<T>, N> values;
+    if (const T* first = static_cast<T*>(data) + offset; is_pack<T>(first, span)) {
+      const auto pack = Pack<T, N>::load(first);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = pack[i];
+    } else {
+      items.as_float(data, [&](auto* all) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) values[i] = span.has(i) ? Compute<T>(all[offset + i * items.stride]) : 0;
+      });
+    }
+    return values;
+  }
+
+  template <class T, int N>
+  __device__ void store(void* data, i64 row, i64 column, i64 width,
+                        const Values<Compute<T>, N>& values) const {
+    const Span<N> span = Span<N>::of(column, width);
+    const i64 offset = row * row_stride + column * items.stride;
+    if (T* first = static_cast<T*>(data) + offset; is_pack<T>(first, span)) {
+      return Pack<T, N>::rounded(values).store(first);
+    }
+    items.as_float(data, [&](auto* all) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (span.has(i)) put(all[offset + i * items.stride], values[i]);
+      }
+    });
+  }
+
+  template <class T, int N>
+  __device__ bool is_pack(const T* first, Span<N> span) const {
+    return items.type == kTypeCode<T> && items.stride == 1 && span.whole() && Pack<T, N>::aligned(first);
+  }
+};
+
+constexpr int kMaxInputs = 3;
+
+// Numbers the rows of up to three matrices in one sequence.
+struct Matrices {
+  Matrix at[kMaxInputs];
+
+  struct Place {
+    int matrix, row;
+    bool inside;
+
+    template <class Pointer>
+    __device__ Pointer pick(Pointer first, Pointer second, Pointer third) const {
+      return matrix == 0 ? first : matrix == 1 ? second : third;
+    }
+  };
+
+  __device__ Place place(i64 number) const {
+    int matrix = 0;
+#pragma unroll
+    for (int i = 0; i < kMaxInputs - 1; ++i) {
+      if (matrix == i && number >= at[i].rows) number -= at[i].rows, ++matrix;
+    }
+    return {matrix, int(number), number < at[matrix].rows};
+  }
+};
+
+}  // namespace cupyops

@@ -1,0 +1,115 @@
+"""Arguments for each form of each loss, and the check of a call against float64 autograd."""
+
+import inspect
+from typing import NamedTuple
+
+import cupy
+import numpy as np
+import pytest
+import torch
+
+import cupyops as ops
+from cupyops._core import tuning
+from cupyops._core.loss import LOSSES
+from tests import accuracy
+from tests.support import host, rounded, widened
+from tests.table.contrastive import FORMULAS
+
+PARAMETERS = ("temperature", "logit_scale", "logit_bias")
+
+
+class Case(NamedTuple):
+    loss: object
+    arguments: dict  # by keyword; arrays are on the host
+
+    def but(self, **changes):
+        return Case(self.loss, self.arguments | changes)
+
+    def learnable(self):
+        """With its parameters as arrays."""
+        return self.but(**{k: np.float32([x]) for k, x in self.arguments.items() if k in PARAMETERS})
+
+    def on_device(self):
+        return {k: cupy.asarray(x) if isinstance(x, np.ndarray) else x for k, x in self.arguments.items()}
+
+    def in_order(self):
+        bound = inspect.signature(self.loss).bind(**self.on_device())
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    @property
+    def differentiable(self):
+        names = LOSSES[self.loss].gradients + LOSSES[self.loss].on_request
+        return tuple(name for name in names if name in self.arguments)
+
+    @property
+    def embeddings(self):
+        return tuple(name for name in self.differentiable if name not in PARAMETERS)
+
+    def expected(self, wrt, grad=1.0):
+        tensors = {
+            name: torch.tensor(widened(np.asarray(x)), requires_grad=name in wrt)
+            if isinstance(x, np.ndarray) or name in PARAMETERS
+            else x
+            for name, x in self.arguments.items()
+        }
+        value = FORMULAS[self.loss](**tensors)
+        total = (value * torch.tensor(widened(np.asarray(grad)))).sum()
+        gradients = torch.autograd.grad(total, [tensors[name] for name in wrt]) if wrt else ()
+        return value.detach().numpy(), [g.numpy() for g in gradients]
+
+    def verify(self, value, gradients, wrt, grad=1.0):
+        """To the documented accuracy, which loosens below the temperature 0.07."""
+        arguments = self.arguments
+        scale = np.abs(arguments.get("logit_scale", 1 / np.float64(arguments.get("temperature", 1)))).item()
+        slack = max(1, 0.07 * scale)
+        expected_value, expected_gradients = self.expected(wrt, grad)
+        size = max(np.linalg.norm(np.nan_to_num(expected_value)), np.sqrt(expected_value.size))
+        accuracy.normwise(value, expected_value, size, slack)
+        for got, expected in zip(gradients, expected_gradients, strict=True):
+            accuracy.normwise(got, expected, slack=slack)
+
+    def run(self, wrt, grad=1.0):
+        grad = cupy.asarray(grad) if isinstance(grad, np.ndarray) else grad
+        value, gradients = ops.value_and_grad(self.loss, wrt, grad=grad)(**self.on_device())
+        return host(value), [host(g) for g in gradients]
+
+    def check(self, wrt=None, grad=1.0):
+        wrt = self.differentiable if wrt is None else wrt
+        self.verify(*self.run(wrt, grad), wrt, grad)
+
+
+def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):
+    """With `noise`, a trained model's pairs: the second view is the first plus that much noise."""
+    rng = np.random.default_rng(seed)
+    first, second, third, fourth = rng.normal(size=(4, rows, width))
+    views = np.stack([first, second if noise is None else first + noise * second, third, fourth])
+    a, b, c, d = rounded(views * np.exp(rng.uniform(-1, 1, (4, rows, 1))), dtype)
+    queue, spare = np.concatenate([c, d[: rows // 2]]), min(rows, 3)
+    ids = rng.integers(0, rows // 2 + 1, rows + spare)
+    softmax = {"temperature": temperature}
+    more_keys = {"query": a, "key": np.concatenate([c[:spare], b]), "key_offset": spare, **softmax}
+    towers = {"image": a, "text": b, "logit_scale": 1 / temperature}
+    return {
+        "nt_xent": Case(ops.nt_xent_loss, {"z1": a, "z2": b, **softmax}),
+        "info_nce": Case(ops.info_nce_loss, more_keys),
+        "moco": Case(
+            ops.info_nce_loss,
+            {"query": a, "key": b, "negatives": queue, "in_batch_negatives": False, **softmax},
+        ),
+        "retrieval": Case(ops.info_nce_loss, {**more_keys, "negatives": d, "key_ids": ids}),
+        "clip": Case(ops.clip_loss, towers),
+        "siglip": Case(ops.siglip_loss, {**towers, "logit_bias": -0.75 / temperature}),
+        "supcon": Case(
+            ops.supcon_loss, {"z": np.concatenate([a, b]), "labels": np.tile(ids[:rows], 2), **softmax}
+        ),
+    }[form]
+
+
+FORMS = ("nt_xent", "info_nce", "moco", "retrieval", "clip", "siglip", "supcon")
+each_form = pytest.mark.parametrize("form", FORMS)
+
+
+def small_blocks():
+    """cuBLAS's blocks are 40 rows a side in float32, and each row's logits are cut into pieces."""
+    return tuning.override(pairs_block_bytes=6400, pairs_min_piece_columns=16)

@@ -1,0 +1,94 @@
+"""The engine's interface for autograd: the two passes apart, and a rank's share of a batch."""
+
+import cupy
+import numpy as np
+import pytest
+
+import cupysim
+from cupyops._core import pairs
+from cupyops._core.call import Call
+from tests import accuracy
+from tests.contrastive.cases import FORMS, PARAMETERS, each_form, make, small_blocks
+from tests.support import bfloat16, float32, host, rounded
+
+
+def problem_of(case):
+    name = case.loss.__name__
+    return getattr(pairs.problems, name)(Call(name), *case.in_order())
+
+
+@each_form
+def test_backward_from_the_state_gives_the_bits_of_one_evaluation(form):
+    case = make(form, 50, 19, float32).learnable()
+    problem, wrt = problem_of(case), case.differentiable
+    with small_blocks():
+        value, state = pairs.forward(problem)
+        gradients = pairs.backward(problem_of(case), state, cupy.asarray(np.float32(3)), wrt)
+        together = case.run(wrt, 3.0)
+    case.verify(*together, wrt, 3.0)
+    rows = len(next(iter(problem.embeddings.values())))
+    assert (state.shape, state.dtype) == (pairs.OBJECTIVES[case.loss.__name__].state_shape(rows), value.dtype)
+    assert [host(x).tobytes() for x in (value, *gradients)] == [
+        x.tobytes() for x in (together[0], *together[1])
+    ]
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("wrt", "gemms"), [(("temperature",), 0), (("query",), 2), (("key",), 0), (("negatives", "query"), 3)]
+)
+def test_backward_does_only_what_is_asked(wrt, gemms):
+    """MoCo's keys meet no negatives, so their gradient needs no logits."""
+    case = make("moco", 20, 8, float32).learnable()
+    value, state = pairs.forward(problem_of(case))
+    with cupysim.trace() as trace:
+        gradients = pairs.backward(problem_of(case), state, 1.0, wrt)
+    names = [launch.name for launch in trace.launches]
+    assert names.count("cublas_gemm") == gemms
+    assert not any("score" in name for name in names)
+    case.verify(host(value), [host(g) for g in gradients], wrt)
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+@pytest.mark.parametrize("form", [form for form in FORMS if form not in ("supcon", "info_nce")])
+def test_the_ranks_average_is_one_process(form, dtype):
+    ranks, rows = 3, 45
+    whole = make(form, ranks * rows, 24, dtype).learnable()
+    if "key_offset" in whole.arguments:
+        whole = whole.but(key_offset=0, **{k: whole.arguments[k][3:] for k in ("key", "key_ids")})
+    wrt, everyones = whole.differentiable, whole.on_device()
+    split = [
+        k for k in whole.arguments if k not in (*PARAMETERS, "negatives") and np.ndim(whole.arguments[k])
+    ]
+    mean, sums = 0, {name: np.zeros(whole.arguments[name].shape) for name in wrt}
+    for rank in range(ranks):
+        own = slice(rank * rows, (rank + 1) * rows)
+        local = problem_of(whole.but(**{name: whole.arguments[name][own] for name in split}))
+        gathered = {name: everyones[name] for name in local.to_gather()}
+        share = local.among(gathered, rank)
+        with small_blocks():
+            value, state = pairs.forward(share)
+            gradients = pairs.backward(share, state, 1.0, wrt)
+        assert state.shape == local.options.objective.state_shape(rows)
+        mean += host(value) / ranks
+        for name, gradient in zip(wrt, gradients, strict=True):
+            assert gradient.dtype == (float32 if name in gathered else whole.arguments[name].dtype)
+            sums[name][own if name in split and name not in gathered else ...] += rounded(
+                host(gradient), float
+            )
+    averages = [rounded(sums[name] / ranks, whole.arguments[name].dtype) for name in wrt]
+    whole.verify(np.asarray(mean), averages, wrt)
+
+
+def test_a_rank_gets_its_own_terms_first_view_first():
+    whole = make("nt_xent", 12, 8, float32).but(reduction="none")
+    local = problem_of(whole.but(z1=whole.arguments["z1"][4:8], z2=whole.arguments["z2"][4:8]))
+    share = local.among({name: whole.on_device()[name] for name in local.to_gather()}, 1)
+    own, grad = np.r_[4:8, 16:20], np.zeros(24, float32)
+    grad[own] = np.linspace(-1, 2, 8)
+    value, state = pairs.forward(share)
+    terms, expected = whole.expected(("z1", "z2"), grad)
+    accuracy.loss_value(host(value), terms[own])
+    gradients = pairs.backward(share, state, cupy.asarray(grad[own]), ("z1", "z2"))
+    for got, gradient in zip(gradients, expected, strict=True):
+        accuracy.normwise(host(got), gradient)

@@ -1,0 +1,103 @@
+"""The contrastive losses. References are the textbook formulas, on whole matrices of float64 logits."""
+
+import torch
+from torch.nn.functional import cross_entropy, logsigmoid
+
+import cupyops as ops
+from tests.table import rows
+from tests.table.record import normal, per_row, scalar
+from tests.table.rows import loss, reduced
+
+
+def similarities(x, y, normalize):
+    return rows.normalize(x) @ rows.normalize(y).T if normalize else x @ y.T
+
+
+def nt_xent(z1, z2, temperature=0.5, normalize=True, reduction="mean"):
+    z = torch.cat([z1, z2])
+    logits = similarities(z, z, normalize) / temperature
+    logits = logits.masked_fill(torch.eye(len(z), dtype=torch.bool), -torch.inf)
+    return cross_entropy(logits, torch.arange(len(z)).roll(len(z1)), reduction=reduction)
+
+
+def info_nce(
+    query,
+    key,
+    negatives=None,
+    key_ids=None,
+    negative_ids=None,
+    temperature=0.07,
+    in_batch_negatives=True,
+    key_offset=0,
+    normalize=True,
+    reduction="mean",
+):
+    columns = key if negatives is None else torch.cat([key, negatives])
+    targets = torch.arange(len(query)) + key_offset
+    left_out = torch.zeros(len(query), len(columns), dtype=torch.bool)
+    left_out[:, : len(key)] = not in_batch_negatives
+    if key_ids is not None:
+        left_out[:, : len(key)] |= key_ids[targets, None] == key_ids
+    if negative_ids is not None:
+        left_out[:, len(key) :] = key_ids[targets, None] == negative_ids
+    left_out[torch.arange(len(query)), targets] = False
+    logits = similarities(query, columns, normalize) / temperature
+    return cross_entropy(logits.masked_fill(left_out, -torch.inf), targets, reduction=reduction)
+
+
+def clip(image, text, logit_scale, normalize=True):
+    logits, targets = logit_scale * similarities(image, text, normalize), torch.arange(len(image))
+    return (cross_entropy(logits, targets) + cross_entropy(logits.T, targets)) / 2
+
+
+def siglip(image, text, logit_scale, logit_bias, normalize=True):
+    logits = logit_scale * similarities(image, text, normalize) + logit_bias
+    return -logsigmoid((2 * torch.eye(len(image)) - 1) * logits).sum(1).mean()
+
+
+def supcon(z, labels, temperature=0.1, normalize=True, reduction="mean"):
+    logits, itself = similarities(z, z, normalize) / temperature, torch.eye(len(z), dtype=torch.bool)
+    positive = (labels[:, None] == labels) & ~itself
+    counts = positive.sum(1)
+    terms = logits.masked_fill(itself, -1e300).logsumexp(1) - (logits * positive).sum(1) / counts.clamp(min=1)
+    terms = torch.where(counts > 0, terms, 0)
+    return reduced(terms[counts > 0] if reduction == "mean" and counts.any() else terms, reduction)
+
+
+FORMULAS = {
+    ops.nt_xent_loss: nt_xent,
+    ops.info_nce_loss: info_nce,
+    ops.clip_loss: clip,
+    ops.siglip_loss: siglip,
+    ops.supcon_loss: supcon,
+}
+
+
+def with_more_rows(extra, make=normal):
+    return lambda rng, shape: make(rng, (shape[0] + extra, shape[1]))
+
+
+few_ids = per_row(lambda rng, shape: rng.integers(-4, 5, shape))
+
+
+def records(function, arrays, gradients, **options):
+    backward = getattr(ops, f"{function.__name__}_backward")
+    return loss(function, backward, FORMULAS[function], arrays, gradients, **options)
+
+
+TOWERS = {"image": normal, "text": normal}
+RETRIEVAL = {
+    "query": normal,
+    "key": with_more_rows(5),
+    "negatives": with_more_rows(3),
+    "key_ids": with_more_rows(5, few_ids),
+    "negative_ids": with_more_rows(3, few_ids),
+}
+
+OPS = [
+    *records(ops.nt_xent_loss, {"z1": normal, "z2": normal}, 2, thorough=True),
+    *records(ops.info_nce_loss, RETRIEVAL, 2, key_offset=2, reduction="none"),
+    *records(ops.clip_loss, {**TOWERS, "logit_scale": scalar}, 2),
+    *records(ops.siglip_loss, {**TOWERS, "logit_scale": scalar}, 2, logit_bias=-3.0),
+    *records(ops.supcon_loss, {"z": normal, "labels": few_ids}, 1, reduction="sum"),
+]
