@@ -1,0 +1,52 @@
+"""The data, on the host: scikit-learn's 8 × 8 digits, random views of them, and the score of an embedding."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import map_coordinates
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+SIDE = 8
+LABELS_PER_CLASS = 5
+
+
+class Digits(NamedTuple):
+    pixels: np.ndarray  # (images, 64), in [0, 1]
+    labels: np.ndarray
+
+
+def load() -> tuple[Digits, Digits]:
+    """1257 images to train on and 540 held out."""
+    pixels, labels = load_digits(return_X_y=True)
+    split = train_test_split(np.arange(len(labels)), test_size=0.3, random_state=0, stratify=labels)
+    train, test = (Digits(np.float32(pixels[part] / 16), labels[part]) for part in split)
+    return train, test
+
+
+def random_views(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each image slightly turned, stretched and shifted, with another contrast and some noise."""
+    count, centre = len(pixels), (SIDE - 1) / 2
+    grid = np.indices((SIDE, SIDE)).reshape(2, -1) - centre
+    warps = np.eye(2) + rng.uniform(-0.15, 0.15, (count, 2, 2))
+    rows, columns = (warps @ grid + centre + rng.uniform(-0.5, 0.5, (count, 2, 1))).swapaxes(0, 1)
+    images = np.broadcast_to(np.arange(count)[:, None], rows.shape)
+    warped = map_coordinates(
+        pixels.reshape(-1, SIDE, SIDE), [images, rows, columns], order=1, mode="grid-constant"
+    )
+    return np.float32(warped * rng.uniform(0.7, 1.3, (count, 1)) + rng.normal(0, 0.1, warped.shape))
+
+
+def accuracy(similarity: np.ndarray, train: Digits, test: Digits) -> float:
+    """How often a test image's most similar labelled image has its class, from (test, train) similarities.
+
+    Only a few training images of each class count as labelled. This is the mean over 100 such choices.
+    """
+    rng = np.random.default_rng(0)
+    classes = [np.flatnonzero(train.labels == digit) for digit in range(10)]
+
+    def score() -> float:
+        labelled = np.concatenate([rng.choice(each, LABELS_PER_CLASS, replace=False) for each in classes])
+        return float(np.mean(train.labels[labelled[similarity[:, labelled].argmax(1)]] == test.labels))
+
+    return float(np.mean([score() for _ in range(100)]))

@@ -1,0 +1,109 @@
+"""A tutorial: training an embedding with cupyops alone, forward and backward.
+
+There is no tape. Each op has a `_backward` that takes the incoming gradient and then the op's own arguments,
+and `value_and_grad` gives a loss together with the gradients that start the backward pass.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import cupy
+import numpy as np
+
+import cupyops as ops
+
+from .digits import Digits, random_views
+
+WIDTHS = (64, 256, 128, 64)
+BATCH = 128
+LEARNING_RATE = 1e-2
+
+
+class Network:
+    """Linear layers with GELU between them."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        shapes = list(itertools.pairwise(WIDTHS))
+        self.weights = [cupy.asarray(rng.normal(0, m**-0.5, (m, n)), np.float32) for m, n in shapes]
+        self.biases = [cupy.zeros(n, np.float32) for _, n in shapes]
+
+    def forward(self, pixels: np.ndarray) -> cupy.ndarray:
+        x = cupy.asarray(pixels)
+        self._inputs, self._outputs = [], []  # of each linear layer, for the backward pass
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = ops.gelu(x) if layer > 0 else x
+            self._inputs.append(x)
+            x = ops.add(ops.matmul(x, weight), bias)
+            self._outputs.append(x)
+        return x
+
+    def backward(self, grad: cupy.ndarray) -> list[cupy.ndarray]:
+        """The gradients of `weights + biases`, from that of the last forward pass's result."""
+        by_weights: list[cupy.ndarray] = []
+        by_biases: list[cupy.ndarray] = []
+        for layer in reversed(range(len(self.weights))):
+            by_weights.insert(0, ops.matmul(self._inputs[layer], grad, transpose_a=True))
+            by_biases.insert(0, ops.sum(grad, axis=0))
+            if layer > 0:
+                grad = ops.matmul(grad, self.weights[layer], transpose_b=True)
+                grad = ops.gelu_backward(grad, self._outputs[layer - 1])
+        return by_weights + by_biases
+
+    def embed(self, pixels: np.ndarray) -> cupy.ndarray:
+        return ops.normalize(self.forward(pixels))
+
+
+class Adam:
+    """Its two moments are moving averages, which `ema_update` keeps for all parameters in one launch."""
+
+    def __init__(self, parameters: list[cupy.ndarray]) -> None:
+        self.parameters, self.steps = parameters, 0
+        self.means = [cupy.zeros_like(p) for p in parameters]
+        self.squares = [cupy.zeros_like(p) for p in parameters]
+
+    def step(self, gradients: list[cupy.ndarray], rate: float) -> None:
+        ops.ema_update(target=self.means, online=gradients, momentum=0.9)
+        ops.ema_update(target=self.squares, online=map(ops.square, gradients), momentum=0.999)
+        self.steps += 1
+        rate *= math.sqrt(1 - 0.999**self.steps) / (1 - 0.9**self.steps)  # both averages started at zero
+        for parameter, mean, square in zip(self.parameters, self.means, self.squares, strict=True):
+            direction = ops.multiply(mean, ops.rsqrt(ops.add(square, 1e-16)))
+            ops.subtract(parameter, ops.scale(direction, rate), out=parameter)
+
+
+# An objective draws a batch, runs the network, and gives the loss and its gradients by the batch's parts.
+Objective = Callable[[Network, Digits, np.random.Generator], tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]]
+
+
+def simclr(
+    network: Network, digits: Digits, rng: np.random.Generator
+) -> tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]:
+    """Two views of an image attract each other and repel all other views. No label is used."""
+    images = rng.choice(digits.pixels, BATCH, replace=False)
+    z1, z2 = cupy.split(network.forward(random_views(np.concatenate([images, images]), rng)), 2)
+    return ops.value_and_grad(ops.nt_xent_loss)(z1, z2, temperature=0.25)
+
+
+def triplet(
+    network: Network, digits: Digits, rng: np.random.Generator
+) -> tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]:
+    """An anchor should lie closer to another image of its class than to an image of another class."""
+    anchors = rng.choice(len(digits.labels), BATCH, replace=False)
+    same_class = digits.labels[anchors, None] == digits.labels
+    lots = rng.random(same_class.shape)
+    chosen = np.concatenate([anchors, (lots * same_class).argmax(1), (lots * ~same_class).argmax(1)])
+    anchor, positive, negative = cupy.split(network.forward(random_views(digits.pixels[chosen], rng)), 3)
+    return ops.value_and_grad(ops.triplet_margin_loss)(anchor, positive, negative, margin=4.0)
+
+
+def train(
+    network: Network, objective: Objective, digits: Digits, steps: int, rng: np.random.Generator
+) -> Iterator[cupy.ndarray]:
+    """Yields each step's loss, which stays on the device until someone reads it."""
+    optimizer = Adam(network.weights + network.biases)
+    for step in range(steps):
+        loss, gradients = objective(network, digits, rng)
+        rate = LEARNING_RATE * min(1, 2 * (1 - step / steps))  # falls to zero over the second half
+        optimizer.step(network.backward(cupy.concatenate(gradients)), rate)
+        yield loss
