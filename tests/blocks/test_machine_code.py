@@ -4,6 +4,7 @@ import cupy
 import pytest
 
 import cupyops as ops
+from cupyops._core.dtypes import compute_type
 from tests.support import FLOATS, bfloat16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
 
@@ -27,7 +28,7 @@ def barlow(dtype):
 
 
 def ema(dtype):
-    ops.ema_update(target=cupy.zeros(4, float32), online=cupy.zeros(4, dtype), momentum=0.5)
+    ops.ema_update(target=cupy.zeros(4, compute_type(dtype)), online=cupy.zeros(4, dtype), momentum=0.5)
 
 
 def masks(dtype):
