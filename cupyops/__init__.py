@@ -1,5 +1,6 @@
 """GPU operations for training embedding and self-supervised models, as plain functions on CuPy arrays."""
 
+from . import _core  # noqa: F401  first, since it explains a CuPy that does not load
 from ._activations import (
     elu,
     elu_backward,

@@ -85,7 +85,7 @@ def _compile(kernel, options):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
         cubin.flush()
-        command = [find_nvidia_binary_utility("nvdisasm"), "--print-code", cubin.name]
+        command = [find_nvidia_binary_utility("nvdisasm") or "nvdisasm", "--print-code", cubin.name]
         sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     _checked(nvrtc.nvrtcDestroyProgram(program))
     return MachineCode(

@@ -8,3 +8,6 @@ except ModuleNotFoundError as error:
         '    pip install "cupy-cuda12x>=14.2" "cuda-toolkit[nvrtc,cudart,cublas]==12.*"\n'
         "or, for CUDA 13, the same with 13 for 12."
     ) from error
+except OSError as error:  # CuPy creates its kernel cache as it loads
+    error.add_note("cupyops: If this is the kernel cache, move it: export CUPY_CACHE_DIR=/a/writable/folder")
+    raise

@@ -57,7 +57,8 @@ class Family:
     def __call__(self, name: str, out: Any, function: str = "", /, **operands: Any) -> Any:
         """Run the public function `name`, whose scalar function has the same name unless it is given."""
         # Checks cost more than a small launch, and calls that look alike pass them alike.
-        values, looks = [*operands.values()], [name, function]
+        values = [*operands.values()]
+        looks: list[Any] = [name, function]
         for x in (out, *values):
             if type(x) is cupy.ndarray:
                 memory = x.data

@@ -20,7 +20,7 @@ def load() -> tuple[Digits, Digits]:
     """1257 images to train on and 540 held out."""
     pixels, labels = load_digits(return_X_y=True)
     split = train_test_split(np.arange(len(labels)), test_size=0.3, random_state=0, stratify=labels)
-    train, test = (Digits(np.float32(pixels[part] / 16), labels[part]) for part in split)
+    train, test = (Digits(pixels[part].astype(np.float32) / 16, labels[part]) for part in split)
     return train, test
 
 
@@ -34,7 +34,7 @@ def random_views(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     warped = map_coordinates(
         pixels.reshape(-1, SIDE, SIDE), [images, rows, columns], order=1, mode="grid-constant"
     )
-    return np.float32(warped * rng.uniform(0.7, 1.3, (count, 1)) + rng.normal(0, 0.1, warped.shape))
+    return (warped * rng.uniform(0.7, 1.3, (count, 1)) + rng.normal(0, 0.1, warped.shape)).astype(np.float32)
 
 
 def accuracy(similarity: np.ndarray, train: Digits, test: Digits) -> float:
