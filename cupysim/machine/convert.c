@@ -196,6 +196,6 @@ INSTRUCTION(cvt_pair, 3) {
 }
 
 // Address arithmetic is full of these, so they skip the general route.
-MIXED(cvt_u64_u32, 1, u64, u32, u32, u32, a)
-MIXED(cvt_s64_s32, 1, s64, s32, s32, s32, a)
+WORDS(cvt_u64_u32, 1, a, 0)
+WORDS(cvt_s64_s32, 1, a, (s32)a >> 31)
 MIXED(cvt_u32_u64, 1, u32, u32, u32, u32, a)

@@ -50,10 +50,23 @@ ACCESSORS(f64, as_f64(read_wide(row, l)), write_wide(w, row, l, as_u64(x)))
   TYPED(name, inputs, u32, __VA_ARGS__)                             \
   TYPED(name, inputs, u64, __VA_ARGS__)
 
-// For operations whose bits do not depend on the sign; 16-bit values use the low half of a 32-bit result.
-#define WRAPPING(name, inputs, ...)         \
-  TYPED(name, inputs, u32, __VA_ARGS__)                                     \
-  TYPED(name, inputs, u64, __VA_ARGS__)                                     \
+// A 64-bit result as its `low` and `high` words, from the operands' (`a` and `a1`, `b` and `b1`, `c` and
+// `c1`). Address arithmetic is much of what kernels do, and this is faster than assembling 64-bit values.
+#define WORDS(name, inputs, low, high)                                                                 \
+  INSTRUCTION(name, inputs + 1) {                                                                      \
+    const u32 *ra = OPERAND(1), *rb = OPERAND(2), *rc = OPERAND(3);                                    \
+    u32* rd = OPERAND(0);                                                                              \
+    EVERY_LANE(l) {                                                                                    \
+      u32 a = ra[l], a1 = ra[LANES + l], b = rb[l], b1 = rb[LANES + l], c = rc[l], c1 = rc[LANES + l]; \
+      write_lane(w, rd, l, low);                                                                       \
+      write_lane(w, rd + LANES, l, high);                                                              \
+    }                                                                                                  \
+  }
+
+// For operations whose bits do not depend on the sign. `low` serves 16 and 32 bits too.
+#define WRAPPING(name, inputs, low, high)   \
+  TYPED(name, inputs, u32, low)                                     \
+  WORDS(name##_u64, inputs, low, high)                                     \
   ALIAS(name##_u16, name##_u32, inputs + 1) \
   ALIAS(name##_s16, name##_u32, inputs + 1) \
   ALIAS(name##_s32, name##_u32, inputs + 1) \

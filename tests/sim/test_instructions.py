@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from fractions import Fraction
 
 import ml_dtypes
@@ -34,7 +35,7 @@ def integer_samples(types, count=600):
         for step in (-1, 0, 1)
         for sign in (1, -1)
     ]
-    pool = [*edges, *range(0, 70, 3), *map(int, random.integers(0, 2**64, 40, np.uint64))]
+    pool = [*edges, *range(0, 70, 3), 32, 64, *map(int, random.integers(0, 2**64, 40, np.uint64))]
     return [wrapped([pool[i] for i in random.integers(len(pool), size=count)], type) for type in types]
 
 
@@ -63,6 +64,9 @@ def integer_cases():
     """(instruction, result type, operand types, reference)"""
     for bits, sign in itertools.product((16, 32, 64), "us"):
         t = f"{sign}{bits}"
+        yield f"add.{t}", t, [t] * 2, operator.add
+        yield f"sub.{t}", t, [t] * 2, operator.sub
+        yield f"mul.lo.{t}", t, [t] * 2, operator.mul
         yield f"mad.lo.{t}", t, [t] * 3, lambda a, b, c: a * b + c
         yield f"mul.hi.{t}", t, [t] * 2, lambda a, b, n=bits: a * b >> n
         yield f"mad.hi.{t}", t, [t] * 3, lambda a, b, c, n=bits: (a * b >> n) + c
@@ -79,6 +83,10 @@ def integer_cases():
     for bits in (32, 64):
         t = f"b{bits}"
         yield f"shl.{t}", t, [t, "u32"], lambda a, b: a << min(b, 64)
+        yield f"neg.s{bits}", t, [t], operator.neg
+        yield f"not.{t}", t, [t], operator.invert
+        for logic in ("and", "or", "xor"):
+            yield f"{logic}.{t}", t, [t] * 2, getattr(operator, f"__{logic}__")
         yield f"popc.{t}", "u32", [t], int.bit_count
         yield f"clz.{t}", "u32", [t], lambda a, n=bits: n - a.bit_length()
         yield f"brev.{t}", t, [t], lambda a, n=bits: int(f"{a:0{n}b}"[::-1], 2)
@@ -87,6 +95,8 @@ def integer_cases():
     yield "shf.l.wrap.b32", "b32", ["b32"] * 3, lambda a, b, c: (b << c % 32) | (a >> (32 - c % 32))
     yield "shf.r.clamp.b32", "b32", ["b32"] * 3, lambda a, b, c: (b << (32 - min(c, 32))) | (a >> min(c, 32))
     yield "add.sat.s32", "s32", ["s32"] * 2, lambda a, b: min(max(a + b, -(2**31)), 2**31 - 1)
+    yield "cvt.s64.s32", "s64", ["s32"], int
+    yield "cvt.u64.u32", "u64", ["u32"], int
     yield "cvt.s64.s16", "s64", ["s16"], int
     yield "cvt.u16.s64", "u16", ["s64"], int
     yield "cvt.sat.u16.s32", "u16", ["s32"], lambda a: min(max(a, 0), 65535)
