@@ -50,7 +50,7 @@ _SCALE_TYPES = {
     )
     for pedantic in (0, 1)
 } | {(compute, type, type): type for compute in _FAST_32F for type in (_F32, _C64)}
-_NO_TRANSPOSE, _TRANSPOSE, _CONJUGATE_TRANSPOSE = 0, 1, 2
+_OPERATIONS = _NO_TRANSPOSE, _TRANSPOSE, _CONJUGATE_TRANSPOSE = 0, 1, 2
 _SCALARS_ON_DEVICE = 1
 
 
@@ -93,9 +93,8 @@ class _Matrices(NamedTuple):
         start, size = self._span()
         buffer = memoryview((ctypes.c_char * size).from_address(start))
         strides = [step * self.dtype.itemsize for step in (self.stride, 1, self.leading)]
-        return np.ndarray(
-            (self.batch, self.rows, self.columns), self.dtype, buffer, self.address - start, strides
-        )
+        shape = self.batch, self.rows, self.columns
+        return np.ndarray(shape, self.dtype, buffer, self.address - start, strides)
 
     def read(self, dtype: np.dtype[Any], operation: int = _NO_TRANSPOSE) -> np.ndarray:
         if not all(machine.rows_are_written(*columns) for columns in self._columns()):
@@ -103,7 +102,7 @@ class _Matrices(NamedTuple):
         values = self.view().astype(dtype, copy=False)
         if operation == _CONJUGATE_TRANSPOSE:
             values = values.conj()
-        return values if operation == _NO_TRANSPOSE else values.swapaxes(1, 2)
+        return values if operation == _NO_TRANSPOSE else values.mT
 
     def write(self, values: np.ndarray) -> None:
         self.view()[...] = values
@@ -111,12 +110,13 @@ class _Matrices(NamedTuple):
             machine.mark_rows_written(*columns)
 
     def _span(self) -> tuple[int, int]:
+        """The lowest address, and the bytes from there to the end."""
         reach, size = (self.batch - 1) * self.stride, self.dtype.itemsize
-        return self.address + min(reach, 0) * size, (
-            abs(reach) + (self.columns - 1) * self.leading + self.rows
-        ) * size
+        elements = abs(reach) + (self.columns - 1) * self.leading + self.rows
+        return self.address + min(reach, 0) * size, elements * size
 
     def _columns(self) -> list[tuple[int, int, int, int]]:
+        """For each matrix: its address, and the length, number and pitch of its columns, in bytes."""
         size = self.dtype.itemsize
         starts = (self.address + i * self.stride * size for i in range(self.batch))
         return [(start, self.rows * size, self.columns, self.leading * size) for start in starts]
@@ -153,39 +153,13 @@ class Cublas:
     def getPointerMode(self, handle: int) -> int:
         return self._handles[handle].pointer_mode
 
-    def gemmStridedBatchedEx(
-        self,
-        handle: int,
-        transa: int,
-        transb: int,
-        m: int,
-        n: int,
-        k: int,
-        alpha: int,
-        a: int,
-        a_type: int,
-        lda: int,
-        a_stride: int,
-        b: int,
-        b_type: int,
-        ldb: int,
-        b_stride: int,
-        beta: int,
-        c: int,
-        c_type: int,
-        ldc: int,
-        c_stride: int,
-        batch: int,
-        compute: int,
-        algorithm: int,
-    ) -> None:
+    def gemmStridedBatchedEx(self, handle: int, *arguments: int) -> None:
+        transa, transb, m, n, k, alpha = arguments[:6]
+        a, a_type, lda, a_stride, b, b_type, ldb, b_stride = arguments[6:14]
+        beta, c, c_type, ldc, c_stride, batch, compute, _algorithm = arguments[14:]
         if max(m, n, k, lda, ldb, ldc, batch) >= 2**31:
             raise OverflowError("value too large to convert to int")
-        if min(m, n, k, batch) < 0 or not {transa, transb} <= {
-            _NO_TRANSPOSE,
-            _TRANSPOSE,
-            _CONJUGATE_TRANSPOSE,
-        }:
+        if min(m, n, k, batch) < 0 or transa not in _OPERATIONS or transb not in _OPERATIONS:
             raise _refusal("a size is negative or an operation unknown")
         scale_type = _SCALE_TYPES.get((_LEGACY_COMPUTE.get(compute, compute), a_type, c_type))
         if scale_type is None or a_type != b_type:
@@ -204,21 +178,15 @@ class Cublas:
             operand.check(context.device)
         if not batch * m * n:
             return
-        if batch > 1 and not c_stride:
-            raise _refusal("the matrices of C overlap")
+        _check_overlap(result, (left, right) if k else ())
         scale, keep = (_scalar(context, address, _DTYPES[scale_type]) for address in (alpha, beta))
 
         if not state.skipping:
             dtype = np.promote_types(_DTYPES[scale_type], np.float32)
             with np.errstate(all="ignore"):
-                if k and scale:
-                    # Transposed, so that the product comes out in C's column-major order.
-                    product = right.read(dtype, transb).swapaxes(1, 2) @ left.read(dtype, transa).swapaxes(
-                        1, 2
-                    )
-                    values = scale * product.swapaxes(1, 2)
-                else:
-                    values = np.zeros((), dtype)
+                values = np.zeros((), dtype)
+                if k and scale:  # by way of the transposes, which gives C's column-major order
+                    values = scale * (right.read(dtype, transb).mT @ left.read(dtype, transa).mT).mT
                 result.write(values + keep * result.read(dtype) if keep else values)
         tracing.record(
             "cublas_gemm",
@@ -238,7 +206,19 @@ class Cublas:
         self.gemmEx(handle, *arguments, _COMPUTE_32F, -1)
 
 
+def _check_overlap(result: _Matrices, inputs: tuple[_Matrices, ...]) -> None:
+    """cuBLAS takes these calls, and gives an undefined result."""
+    written = result.view()
+    if np.shares_memory(written[0], written[1:]):
+        raise KernelFault("cublas_gemm: the matrices of C overlap each other")
+    for operand in inputs:
+        if np.shares_memory(written, operand.view()):
+            raise KernelFault(f"cublas_gemm: C overlaps {operand.name}")
+
+
 def _scalar(context: _Handle, address: int, dtype: np.dtype[Any]) -> Any:
+    if not address:
+        raise _refusal("alpha or beta is a null pointer")
     if context.pointer_mode == _SCALARS_ON_DEVICE:
         memory.check(address, dtype.itemsize, "cublas_gemm: alpha or beta spans")
     elif machine.device_of(address) >= 0:
