@@ -52,12 +52,13 @@ def install(devices: int = 1, capability: tuple[int, int] = (9, 0)) -> None:
     seam.redirect(runtime, Runtime(card))
     seam.redirect(driver, Driver(card))
 
-    import cupy
+    import cupy.cuda.thrust
     from cupy_backends.cuda.libs import cublas
 
     from .cublas import Cublas
 
     seam.replace_attributes(cublas, Cublas())
+    seam.replace_attributes(cupy.cuda.thrust, None)  # sorting is precompiled machine code
     cupy.cuda.set_allocator(None)  # the pool would round sizes up and reuse blocks, hiding overruns
     _card = card
 

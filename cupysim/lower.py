@@ -19,11 +19,14 @@ MAX_CALL_DEPTH = 8
 MAX_STATEMENTS = 1 << 20
 
 _MMA = re.compile(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
+_CARRYING = re.compile(r"(addc?|subc?|madc?)(?:\.(lo|hi))?(?:\.cc)?\.([us](?:32|64))")
 _LDMATRIX = re.compile(
     r"ldmatrix\.sync\.aligned(?=.*\.m8n8)(?=.*\.x([124]))(?:\.(?:m8n8|x\d|trans|shared(?:::cta)?))+\.b16"
 )
 # Instructions that wait for other threads. A guard on one becomes a branch around it.
 _COLLECTIVE = {"bar", "barrier", "shfl", "vote", "match", "redux", "ldmatrix", "mma", "call", "brx"}
+# Instructions that sm_75 lacks, of those that the machine has. NVRTC leaves this check to the driver.
+_FROM_SM_80 = re.compile(r"cp\.async|mma|redux|(?!cvt|mov).*\.bf16|cvt.*\.b?f16x2|m(in|ax).*\.(NaN|f16)")
 
 
 def lower(module: ptx.Module, name: str) -> Translation:
@@ -49,9 +52,10 @@ class _Lowering(Resolver):
         self.carry = self.new_rows()
 
     def kernel(self, function: Function) -> Translation:
-        self._inline(
-            function, {p.name: Symbol("param", self.parameters.place(p)) for p in function.parameters}
-        )
+        arguments: dict[str, Meaning] = {
+            p.name: Symbol("param", self.parameters.place(p)) for p in function.parameters
+        }
+        self._inline(function, arguments)
         self.emit(handler("exit"), [])
         return self.assemble(function)
 
@@ -97,6 +101,8 @@ class _Lowering(Resolver):
         self.statements += 1
         if self.statements > MAX_STATEMENTS:
             raise PtxError("the kernel is too long")
+        if self.module.architecture < 80 and _FROM_SM_80.match(head):
+            raise PtxError(f"a card would refuse {head}, which needs sm_80")
         self.guard = 0
         if guard:
             self.guard = self.register(guard.lstrip("!")).row * (-1 if guard[0] == "!" else 1)
@@ -185,11 +191,13 @@ class _Lowering(Resolver):
         """add, sub and mad, which may take the carry flag (addc) and may set it (add.cc)."""
         if head[3:4] != "c" and ".cc" not in head:
             return self._plain(head, operands)
-        opcode, *modifiers, type = head.replace(".cc", "").split(".")
+        if not (match := _CARRYING.fullmatch(head)):
+            raise unsupported(head)
+        opcode, part, type = match.groups()
         result, *sources = _expect(operands, 4 if opcode.startswith("mad") else 3)
         rows = [self.value(source) for source in sources]
         if opcode.startswith("mad"):
-            rows = [self.compute("_".join(["mul", *modifiers, type]), *rows[:2]), rows[2]]
+            rows = [self.compute(f"mul_{part}_{type}", *rows[:2]), rows[2]]
         rows.append(self.carry if opcode.endswith("c") else self.constant(0))
         name, bits = "subc" if opcode.startswith("sub") else "addc", f"u{type[1:]}"
         value = self.compute(f"{name}_{bits}", *rows)

@@ -31,7 +31,7 @@ class Kernel(ctypes.Structure):
         *((name, c_uint32) for name in ("name_index", "device", "rows", "constant_count", "parameter_count")),
         *((name, c_uint32) for name in ("parameter_bytes", "static_shared_bytes", "shared_map_bytes")),
         *((name, c_uint32) for name in ("dynamic_shared_limit", "local_bytes", "shared_granule")),
-        *((name, c_uint32) for name in ("has_barrier", "max_threads")),
+        *((name, c_uint32) for name in ("trusted", "has_barrier", "max_threads")),
         ("required_block", c_uint32 * 3),
     )
 

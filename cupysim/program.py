@@ -16,6 +16,9 @@ SINK = 0  # the two rows that take unwanted results
 MAX_ROWS = 1 << 18
 MAX_STATIC_SHARED_BYTES = 48 << 10
 MAX_LOCAL_BYTES = 512 << 10
+# CuPy's own, which break the rules harmlessly. The first orders shared accesses by a shuffle; the second
+# has threads return ahead of a barrier, and reads what they would have written.
+TRUSTED_KERNELS = {"cupy_nonzero_kernel_incomplete_scan", "cupy_inclusive_batch_scan_kernel"}
 
 _TYPE_CODES = {name: code for code, name in enumerate(native.TYPES)}
 _TYPE_CODES |= {"pred": _TYPE_CODES["u32"], "f16x2": _TYPE_CODES["f16"], "bf16x2": _TYPE_CODES["bf16"]}
@@ -123,6 +126,7 @@ class Program:
             "local_map": local_map,
             "local_bytes": len(local_map),
             "has_barrier": self.has_barrier,
+            "trusted": function.name in TRUSTED_KERNELS,
             "max_threads": min(1024, math.prod(max_block or required_block or [1024])),
             "required_block": required_block or (0, 0, 0),
         }

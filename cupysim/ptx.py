@@ -84,13 +84,15 @@ class Function:
 @dataclass
 class Module:
     source: str
+    architecture: int  # 80 for sm_80
     functions: dict[str, Function] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
 
 
 def parse_module(source: str) -> Module:
     """Bodies stay text until `parse_body`, since most of a module's kernels may never be launched."""
-    module = Module(source)
+    target = re.search(r"^\.target sm_(\d{1,3})", source, re.MULTILINE)
+    module = Module(source, int(target[1]) if target else 90)
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), source).rstrip()
     position = 0
     while position < len(text):

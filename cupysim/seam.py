@@ -6,6 +6,7 @@ are imported. Rewriting the tables of the two lowest modules first redirects all
 """
 
 import ctypes
+import inspect
 import itertools
 import re
 from collections.abc import Callable
@@ -55,7 +56,7 @@ def redirect(module: ModuleType, implementation: object) -> None:
             _set_capsule(capsule, ctypes.cast(in_c, ctypes.c_void_p))
             setattr(module, name, in_c)
         elif signature[1] in _RESULTS or signature[1].endswith("*"):
-            setattr(module, name, getattr(implementation, name, None) or _lacking(name))
+            setattr(module, name, getattr(implementation, name, _lacking(name)))
             thunks[name] = _thunk(name, signature[1], signature[2].split(", "))
 
     library = ctypes.PyDLL(str(shared_library({"thunks.c": _PRELUDE + "\n".join(thunks.values())})))
@@ -69,11 +70,10 @@ def redirect(module: ModuleType, implementation: object) -> None:
 
 def replace_attributes(module: ModuleType, implementation: object) -> None:
     """The same for a module that CuPy reaches only by attribute look-up."""
-    for name in module.__pyx_capi__:
-        if callable(getattr(module, name, None)):
-            setattr(
-                module, name, getattr(implementation, name, None) or _lacking(f"{module.__name__}.{name}")
-            )
+    for name, _ in inspect.getmembers(module, inspect.isroutine):
+        if name not in _UNTOUCHED:
+            lacking = _lacking(f"{module.__name__}.{name}")
+            setattr(module, name, getattr(implementation, name, lacking))
 
 
 def _lacking(name: str) -> Callable[..., NoReturn]:

@@ -92,6 +92,7 @@ typedef struct {
   u32 name_index, device, rows, constant_count, parameter_count, parameter_bytes;
   u32 static_shared_bytes, shared_map_bytes, dynamic_shared_limit, local_bytes;
   u32 shared_granule;  // the narrowest access that can reach shared memory
+  u32 trusted;         // may exit ahead of a barrier, and has only its bounds checked in shared memory
   u32 has_barrier, max_threads, required_block[3];
 } Kernel;
 

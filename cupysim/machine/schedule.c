@@ -179,14 +179,15 @@ static bool release_barrier(void) {
 
   u32 pc = first->parked_pc[__builtin_ctz(first->at_barrier)];
   for (Warp* w = warps; w < warps + warp_count; w++) {
-    Lanes absent = w->present & ~(w->at_barrier & parked_at(w, pc));
+    Lanes expected = launch.kernel->trusted ? w->at_barrier : w->present;
+    Lanes absent = expected & ~(w->at_barrier & parked_at(w, pc));
     if (absent) {
       u32 lane = __builtin_ctz(absent);
       w->pc = pc;
       fault(w, lane, "a barrier that not all threads reach: this one %s",
             w->at_barrier >> lane & 1 ? "waits at another barrier" : "has exited");
     }
-    w->ready = w->present;
+    w->ready = expected;
     w->at_barrier = 0;
   }
   const Instruction* barrier = &launch.kernel->code[pc - 1];

@@ -136,10 +136,11 @@ void locate_shared(Warp* w, Lanes lanes, const u64 address[LANES], u32 width, Ac
             verb(access), width, (u32)at, kernel->static_shared_bytes, launch.dynamic_shared_bytes);
     host[l] = base + at;
   }
+  if (state.tracing) count_bank_conflicts(lanes, address, width);
+  if (kernel->trusted) return;
   // Reads far outnumber writes, and get a copy of the loop to themselves.
   access == READ ? access_cells(w, lanes, address, width, READ)
                  : access_cells(w, lanes, address, width, access);
-  if (state.tracing) count_bank_conflicts(lanes, address, width);
 }
 
 INSTRUCTION(bar_warp_sync, 1) {

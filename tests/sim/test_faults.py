@@ -1,13 +1,12 @@
 """Each fault has a planted kernel that is caught, and a mended twin that passes."""
 
-import gc
-
 import cupy
 import numpy as np
 import pytest
 
 import cupysim
 from cupysim import KernelFault
+from cupysim.card import Card
 from tests.sim.kernels import launcher, load_ptx
 
 pytestmark = pytest.mark.sim
@@ -128,6 +127,7 @@ COPY(copy_past_end) { copy_async(i, x + i + bug); y[i] = x[i]; }
 
 KERNEL __launch_bounds__(64) bounded(float* y) { y[0] = 1; }
 KERNEL plain(float* y) { y[0] = 1; }
+KERNEL poke(char* y, long long at) { y[at] = 5; }
 KERNEL with_static(float* y) { __shared__ volatile float tile[256]; tile[i] = 1; y[i] = tile[i]; }
 KERNEL last_block_wins(int* y) { y[0] = blockIdx.x; }
 KERNEL last_warp_wins(int* y) { y[0] = i / 32; }
@@ -166,6 +166,7 @@ PLANTED = {
     "copy_awaited_by_another": "race",
     "copy_past_end": "global read .* out of bounds",
 }
+NOT_ALLOCATED = "a host pointer|use after free"  # the host may have reused freed memory
 VALUES = np.arange(64, dtype=np.float32)
 
 
@@ -196,6 +197,14 @@ def test_bounds_are_exact_to_the_byte():
         launch("plain", cupy.empty(3, np.uint8))
 
 
+def test_bounds_hold_past_four_gibibytes():
+    y = cupy.empty(2**32 + 7, np.int8)
+    launch("poke", y, np.int64(2**32 + 6), block=1)
+    assert y[-2:].tolist() == [-1, 5]
+    with pytest.raises(KernelFault, match=f"out of bounds, at offset {2**32 + 7} "):
+        launch("poke", y, np.int64(2**32 + 7), block=1)
+
+
 @pytest.mark.parametrize("size", [64, 1 << 20, 1 << 24])
 def test_use_after_free(size):
     y = cupy.empty(size, np.float32)
@@ -209,18 +218,40 @@ def test_use_after_free(size):
 def test_host_pointer_unless_adopted():
     from cupysim.memory import adopt
 
-    class Owner:
-        pass
-
-    host, owner = np.zeros(1 << 20, np.float32), Owner()
-    address = np.uint64(host[1 << 19 :].ctypes.data)
-    adopt(owner, host.ctypes.data, host.nbytes, device=0)
-    launch("plain", address)
-    assert host[1 << 19] == 1
-    del owner
-    gc.collect()
-    with pytest.raises(KernelFault, match=r"a host pointer|use after free"):
+    host = np.zeros(1 << 24, np.float32)
+    owner = host[1 << 23 :]  # far from any allocation
+    address = np.uint64(owner.ctypes.data)
+    with pytest.raises(KernelFault, match=NOT_ALLOCATED):
         launch("plain", address)
+    adopt(owner, owner.ctypes.data, 4, device=0)
+    launch("plain", address)
+    assert owner[0] == 1
+    del owner
+    with pytest.raises(KernelFault, match=NOT_ALLOCATED):
+        launch("plain", address)
+
+
+def test_adopted_memory_has_exact_bounds_and_a_device_until_released():
+    from cupysim.memory import adopt
+
+    host = np.zeros(8, np.float32)
+    start = host.ctypes.data
+    release, release_part = adopt(host, start, 19, device=1), adopt(host, start + 4, 4, device=1)
+    for refused in [(start + 4, 16, 1), (start - 4, 8, 1), (start, 19, 0)]:
+        with pytest.raises(ValueError, match="overlap"):
+            adopt(host, *refused)
+    with pytest.raises(KernelFault, match="another device"):
+        launch("plain", np.uint64(start))
+    with cupy.cuda.Device(1):
+        release()
+        release()
+        launch("plain", np.uint64(start + 12))
+        with pytest.raises(KernelFault, match="out of bounds, at offset 19 of an allocation of 19"):
+            launch("plain", np.uint64(start + 16))
+        release_part()
+        with pytest.raises(KernelFault, match="global write"):
+            launch("plain", np.uint64(start))
+    assert host.tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
 
 
 def test_pointer_of_another_device():
@@ -305,6 +336,40 @@ def test_opting_in_to_more_shared_memory():
     np.testing.assert_array_equal(y.get(), VALUES)
 
 
+@pytest.mark.parametrize(
+    ("capability", "kibibytes"),
+    [((7, 5), 64), ((8, 0), 163), ((8, 6), 99), ((8, 9), 99), ((9, 0), 227), ((10, 0), 227), ((12, 0), 99)],
+)
+def test_shared_memory_limit_of_each_capability(capability, kibibytes):
+    from cupysim.driver import Driver
+
+    card = Card(1, capability)
+    assert card.attributes()["MaxSharedMemoryPerBlockOptin"] == kibibytes << 10
+    driver, dynamic_size = Driver(card), cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    kernel = driver.moduleGetFunction(driver.moduleLoadData(b".entry k() { .shared .b8 tile[1024]; }"), "k")
+    driver.funcSetAttribute(kernel, dynamic_size, (kibibytes - 1) << 10)
+    with pytest.raises(KernelFault, match=f"allows {kibibytes << 10} in all"):
+        driver.funcSetAttribute(kernel, dynamic_size, ((kibibytes - 1) << 10) + 1)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "cp.async.wait_all",
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {r, r, r, r}, {r, r, r, r}, {r, r}, {r, r, r, r}",
+        "redux.sync.add.u32 r, r, -1",
+        "fma.rn.bf16x2 r, r, r, r",
+        "cvt.rn.f16x2.f32 r, r, r",
+        "max.NaN.f32 r, r, r",
+    ],
+)
+def test_instructions_that_an_older_card_lacks(statement):
+    text = f".entry k() {{ .reg .b32 r; {statement}; }}"
+    load_ptx(f".target sm_80\n{text}", "k")
+    with pytest.raises(KernelFault, match="needs sm_80"):
+        load_ptx(f".target sm_75\n{text}", "k")
+
+
 def test_arguments_over_four_kibibytes():
     def launch_with(size):
         load_ptx(f".entry k(.param .b8 p[{size}]) {{ ret; }}", "k")((1,), (1,), (np.zeros(1, f"V{size}"),))
@@ -325,6 +390,8 @@ def test_missing_cuda_calls_are_named():
         cupy.cuda.malloc_managed(8)
     with pytest.raises(NotImplementedError, match="streamBeginCapture"):
         cupy.cuda.Stream().begin_capture()
+    with pytest.raises(NotImplementedError, match=r"thrust\.sort"):
+        cupy.empty(8).sort()
     with pytest.raises(NotImplementedError, match="NUM_REGS"):
         _ = launch.module.get_function("plain").num_regs
     with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="lacks the device attribute MaxPitch"):
