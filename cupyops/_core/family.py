@@ -58,7 +58,7 @@ class Family:
         """Run the public function `name`, whose scalar function has the same name unless it is given."""
         # Checks cost more than a small launch, and calls that look alike pass them alike.
         values = [*operands.values()]
-        looks: list[Any] = [name, function]
+        looks: list[Any] = [self, name, function]
         for x in (out, *values):
             if type(x) is cupy.ndarray:
                 memory = x.data
