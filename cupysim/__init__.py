@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from .card import Card
 from .errors import KernelFault, PtxError
+from .imports import when_imported
 
 if TYPE_CHECKING:
     from .tracing import Trace
@@ -61,6 +62,13 @@ def install(devices: int = 1, capability: tuple[int, int] = (9, 0)) -> None:
     seam.replace_attributes(cupy.cuda.thrust, None)  # sorting is precompiled machine code
     cupy.cuda.set_allocator(None)  # the pool would round sizes up and reuse blocks, hiding overruns
     _card = card
+    when_imported("torch", _bridge_torch)
+
+
+def _bridge_torch() -> None:
+    from . import torch_bridge
+
+    torch_bridge.switch_on()
 
 
 def installed() -> bool:

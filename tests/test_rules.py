@@ -10,6 +10,7 @@ import torch
 import cupysim
 from tests.support import BOOL, FLOATS, INTEGERS, float32, host, laid_out, tuned_paths
 from tests.table import each_op, usual_type
+from tests.torch_layer.tensors import on_device
 
 SHAPE = (24, 72)
 
@@ -94,7 +95,7 @@ def test_host_arrays_are_refused(op):
     for name, x in op.inputs(SHAPE, usual_type(op)).items():
         assert_refused(op, TypeError, f"{name}.*cupy.asarray", **{name: x})
         assert_refused(op, TypeError, f"{name}.*cupy.asarray", **{name: np.atleast_1d(x).tolist()})
-        assert_refused(op, TypeError, f"{name}.*cupy.asarray", **{name: torch.tensor(x)})
+        assert_refused(op, TypeError, f"{name}.*cupy.asarray", **{name: on_device(torch.tensor(x), None)})
 
 
 @each_op(lambda op: op.arrays)

@@ -4,7 +4,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-MODULES = ("cupyops",)
+MODULES = ("cupyops", "cupyops.torch")
 
 
 def signature(function):

@@ -173,11 +173,11 @@ class Call:
             raise ValueError(self.message(argument, f"be in [{low}, {high}]", number))
         return number
 
-    def axis(self, value: object, ndim: int) -> int:
+    def axis(self, value: object, ndim: int, argument: str = "axis") -> int:
         """The axis, counted from the front. NumPy's AxisError is both a ValueError and an IndexError."""
-        axis = self.integer("axis", value)
+        axis = self.integer(argument, value)
         if not -ndim <= axis < ndim:
-            raise np.exceptions.AxisError(self.message("axis", f"name one of {ndim} axes", axis))
+            raise np.exceptions.AxisError(self.message(argument, f"name one of {ndim} axes", axis))
         return axis % ndim
 
     def flag(self, argument: str, value: object) -> bool:

@@ -41,10 +41,15 @@ __device__ T leaky_relu_backward(T grad, T x, T slope) {
   return x <= 0 ? grad * slope : x != x || slope != slope ? not_a_number<T>() : grad;
 }
 
-// The gradient by x, and this element's share of the gradient by alpha.
+// This element's share of the gradient by alpha.
+template <class T>
+__device__ T prelu_backward_alpha(T grad, T x) {
+  return grad * minimum(x, T(0));
+}
+
 template <class T>
 __device__ Values<T, 2> prelu_backward(T grad, T x, T alpha) {
-  return {leaky_relu_backward(grad, x, alpha), grad * minimum(x, T(0))};
+  return {leaky_relu_backward(grad, x, alpha), prelu_backward_alpha(grad, x)};
 }
 
 // ---- Exponential linear
@@ -191,8 +196,18 @@ __device__ T glu(T gate, T up) {
 }
 
 template <class Gate, class T>
+__device__ T glu_backward_gate(T grad, T gate, T up) {
+  return grad * (Gate::slope(gate) * up);
+}
+
+template <class Gate, class T>
+__device__ T glu_backward_up(T grad, T gate, T) {
+  return grad * Gate::value(gate);
+}
+
+template <class Gate, class T>
 __device__ Values<T, 2> glu_backward(T grad, T gate, T up) {
-  return {grad * (Gate::slope(gate) * up), grad * Gate::value(gate)};
+  return {glu_backward_gate<Gate>(grad, gate, up), glu_backward_up<Gate>(grad, gate, up)};
 }
 
 }  // namespace cupyops::op

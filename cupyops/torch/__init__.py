@@ -1,0 +1,68 @@
+"""The activations, losses and building blocks of cupyops on CUDA tensors, with autograd and torch.compile."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(
+        'cupyops.torch needs PyTorch 2.11 or later. Install it with\n    pip install "torch>=2.11"'
+    ) from error
+
+from ._activations import (
+    elu,
+    geglu,
+    gelu,
+    leaky_relu,
+    normalize,
+    prelu,
+    relu,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    swiglu,
+)
+from ._blocks import cross_correlation, gather_rows, nt_xent_softmax
+from ._contrastive import clip_loss, info_nce_loss, nt_xent_loss, siglip_loss, supcon_loss
+from ._losses import (
+    barlow_twins_loss,
+    byol_loss,
+    cosine_embedding_loss,
+    cosine_similarity,
+    triplet_margin_loss,
+)
+from ._masks import random_mask, random_token_mask
+from ._updates import ema_update, enqueue
+
+__all__ = [
+    "barlow_twins_loss",
+    "byol_loss",
+    "clip_loss",
+    "cosine_embedding_loss",
+    "cosine_similarity",
+    "cross_correlation",
+    "elu",
+    "ema_update",
+    "enqueue",
+    "gather_rows",
+    "geglu",
+    "gelu",
+    "info_nce_loss",
+    "leaky_relu",
+    "normalize",
+    "nt_xent_loss",
+    "nt_xent_softmax",
+    "prelu",
+    "random_mask",
+    "random_token_mask",
+    "relu",
+    "selu",
+    "siglip_loss",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "supcon_loss",
+    "swiglu",
+    "triplet_margin_loss",
+]

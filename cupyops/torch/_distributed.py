@@ -1,0 +1,102 @@
+"""All communication: rows go to every rank, and their gradients return to their owners."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core.call import Call, _type_name
+from ._bridge import CUPY_TYPES, device_of
+from ._operator import register
+
+_MOST_TENSORS = 3  # that one call compares
+_TYPES = list(CUPY_TYPES)
+
+
+def gather(
+    call: Call, group: "dist.ProcessGroup", tensors: dict[str, Tensor], compared: dict[str, Tensor]
+) -> list[Tensor]:
+    """Each of `tensors` joined over the ranks, with no gradient.
+
+    Unless those and the `compared` ones have one shape and type on all ranks, every rank gets a ValueError.
+    """
+    if not isinstance(group, dist.ProcessGroup):
+        needed = "be None or a process group that this rank is in"
+        raise TypeError(call.message("group", needed, _type_name(group)))
+    every = {**tensors, **compared}
+    detached = [x.detach() for x in every.values()]
+    return _gather(detached, len(tensors), call.name, " ".join(every), group.group_name, group.size())
+
+
+def process_group(name: str) -> "dist.ProcessGroup":
+    """An op's arguments cannot hold a group, so it goes by its name, as in torch's own traced collectives."""
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def own_share(gradient: Tensor, like: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """This rank's rows of the ranks' sum of a gathered tensor's gradients, rounded only then."""
+    share = gradient.new_empty(like.shape)
+    dist.reduce_scatter(share, list(gradient.view(group.size(), *like.shape)), group=group)
+    return share.to(like.dtype)
+
+
+class _Look(NamedTuple):
+    """What the ranks compare of a tensor. All 0 is one that was not given."""
+
+    given: int = 0
+    rows: int = 0
+    elements: int = 0
+    dtype: int = 0
+
+    def __str__(self) -> str:
+        row = self.elements // max(self.rows, 1)
+        return f"{self.rows} rows of {row} {_TYPES[self.dtype]}" if self.given else "none"
+
+
+def _compare(call: Call, tensors: dict[str, Tensor], group: "dist.ProcessGroup") -> None:
+    """The message has one size whatever the arguments are, so no mistake in them leaves a rank waiting."""
+    looks = [_Look(1, len(x) if x.ndim else 0, x.numel(), _TYPES.index(x.dtype)) for x in tensors.values()]
+    # Where the group can send host memory, the host need not wait for the device.
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else next(iter(tensors.values())).device
+    own = torch.tensor(looks + [_Look()] * (_MOST_TENSORS - len(looks)), device=device)
+    names = [*tensors, *["the optional tensors"] * (_MOST_TENSORS - len(looks))]
+    every = _joined(own[None], group).transpose(0, 1).tolist()
+    for name, by_rank in zip(names, every, strict=True):
+        if any(look != by_rank[0] for look in by_rank):
+            got = ", ".join(f"{_Look(*look)} on rank {rank}" for rank, look in enumerate(by_rank))
+            raise ValueError(call.message(name, "have the same rows, width and type on every rank", got))
+
+
+def _empty_joined(x: Tensor, ranks: int) -> Tensor:
+    return x.new_empty((ranks * x.shape[0], *x.shape[1:]) if x.ndim else (ranks,))
+
+
+def _joined(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """Sent as bytes, since the backends lack some integer types."""
+    joined = _empty_joined(x, group.size())
+    if joined.numel():
+        own = x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+        dist.all_gather(list(joined.view(-1).view(torch.uint8).chunk(group.size())), own, group=group)
+    return joined
+
+
+def _compare_and_join(
+    tensors: list[Tensor], joined: int, function: str, arguments: str, group: str, ranks: int
+) -> list[Tensor]:
+    named, members = dict(zip(arguments.split(), tensors, strict=True)), process_group(group)
+    for argument, x in named.items():
+        device_of(function, argument, x)
+    _compare(Call(function), named, members)
+    return [_joined(x, members) for x in tensors[:joined]]
+
+
+_gather = register(
+    "gather_ranks",
+    "(Tensor[] tensors, int joined, str function, str arguments, str group, int ranks) -> Tensor[]",
+    _compare_and_join,
+    lambda tensors, joined, function, arguments, group, ranks: [
+        _empty_joined(x, ranks) for x in tensors[:joined]
+    ],
+    capturable=False,
+)

@@ -1,0 +1,106 @@
+"""The two functions that write to their arguments. Each bumps the version of what it writes."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .. import _ema, _queue
+from .._core import ema
+from .._core.call import Real
+from . import _distributed
+from ._bridge import CUPY_TYPES, all_to_cupy, device_of, to_cupy
+from ._checks import TorchCall
+from ._cuda import Scope
+from ._operator import register, register_bridged
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Model: TypeAlias = Tensor | Iterable[Tensor] | torch.nn.Module
+
+
+def _run_ema(target: list[Tensor], online: list[Tensor], momentum: float) -> None:
+    with Scope(device_of("ema_update", "target[0]", target[0])):
+        if len(target) == len(online) and _update_by_address(target + online, momentum):
+            return
+        for argument, tensors in (("target", target), ("online", online)):
+            for i, x in enumerate(tensors):
+                device_of("ema_update", f"{argument}[{i}]", x)
+        _ema.ema_update(target=all_to_cupy(target), online=all_to_cupy(online), momentum=momentum)
+
+
+def _update_by_address(tensors: list[Tensor], momentum: float) -> bool:
+    """False if the tensors need the general path. A DLPack view of each would cost far more than this."""
+    strided, cupy_type = torch.strided, CUPY_TYPES.get
+    forms: tuple[Any, ...] = tuple(
+        [
+            (x.get_device(), cupy_type(x.dtype), x.shape, None if x.is_contiguous() else x.stride())
+            for x in tensors
+            if x.layout is strided
+        ]
+    )
+    return len(forms) == len(tensors) and ema.update(forms, [x.data_ptr() for x in tensors], momentum)
+
+
+def _run_enqueue(queue: Tensor, keys: Tensor, position: int) -> None:
+    _queue.enqueue(to_cupy(queue), to_cupy(keys), position)
+
+
+_ema_update = register(
+    "ema_update",
+    "(Tensor(a!)[] target, Tensor[] online, float momentum) -> ()",
+    _run_ema,
+    lambda *_: None,
+    mutates=("target",),
+)
+_enqueue = register_bridged(
+    "enqueue",
+    "Tensor(a!) queue, Tensor keys, SymInt position",
+    _run_enqueue,
+    lambda *_: None,
+    result="()",
+    mutates=("queue",),
+)
+
+
+def _tensors(call: TorchCall, argument: str, model: Model) -> list[Tensor]:
+    if isinstance(model, torch.nn.Module):
+        return list(model.parameters())
+    tensors = _ema._listed(call, argument, model)
+    for i, x in enumerate(tensors):
+        if not isinstance(x, Tensor):
+            call.tensor(argument if x is model else f"{argument}[{i}]", x)
+    return tensors
+
+
+def ema_update(*, target: Model, online: Model, momentum: Real) -> None:
+    """In place, target = momentum · target + (1 - momentum) · online. No gradient is recorded.
+
+    Takes two tensors, two equally long iterables of them, or two modules, whose `parameters()` it pairs and
+    whose buffers it leaves alone. Keep the targets in float32: a 16-bit average stalls, and warns.
+    """
+    call = TorchCall("ema_update")
+    momentum = call.finite("momentum", momentum, 0, 1)
+    targets, onlines = _tensors(call, "target", target), _tensors(call, "online", online)
+    if not targets:
+        raise ValueError(call.message("target", "hold a tensor", "none (was it a generator, used up?)"))
+    with torch.no_grad():
+        _ema_update(targets, onlines, momentum)
+
+
+def enqueue(queue: Tensor, keys: Tensor, position: int, *, group: "ProcessGroup | None" = None) -> int:
+    """Write the rows of `keys` into the ring `queue` from `position` on, and return the next position.
+
+    With `group`, every rank writes the keys of all ranks, in rank order. No gradient is recorded. Call it
+    after the backward pass of a loss that had the queue as its `negatives`.
+    """
+    call = TorchCall("enqueue")
+    queue, keys = call.tensor("queue", queue), call.tensor("keys", keys)
+    position = call.int64("position", position)
+    with torch.no_grad():
+        if group is not None:
+            (keys,) = _distributed.gather(call, group, {"keys": keys}, {})
+        _enqueue(queue, keys, position)
+    return (position + keys.shape[0]) % queue.shape[0]

@@ -1,0 +1,113 @@
+"""Tensors on the device under test, and the op table's records as calls of cupyops.torch."""
+
+import inspect
+
+import cupy
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cupyops.torch as layer
+import cupysim
+from cupyops._core.loss import LOSSES
+from tests.support import as_tuple, bfloat16
+from tests.table import OPS, usual_type
+
+DEVICE = "cpu" if cupysim.installed() else "cuda"
+SHAPE = (37, 24)
+DIFFERENTIABLE = {op.forward.function for op in OPS if op.forward} | set(LOSSES)
+
+
+def on_device(values, index=0):
+    """A tensor, or None for the index of one that stays on the host."""
+    if not cupysim.installed():
+        return values.to("cpu" if index is None else f"cuda:{index}")
+    from cupysim import torch_bridge
+
+    return torch_bridge.place(values, index)
+
+
+def tensor(array, index=0):
+    array = np.array(array, order="C")
+    if array.dtype == bfloat16:
+        return on_device(torch.tensor(array.view(np.int16)).view(torch.bfloat16), index)
+    return on_device(torch.tensor(array), index)
+
+
+def array(x):
+    x = x.detach().cpu()
+    return x.view(torch.int16).numpy().view(bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
+
+
+def normal(*shape, dtype=torch.float32, seed=0, grad=False):
+    values = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    return on_device(values.to(dtype)).requires_grad_(grad)
+
+
+def last_device():
+    return min(cupy.cuda.runtime.getDeviceCount(), 2) - 1
+
+
+def learnt(op, name, x):
+    return op.function in DIFFERENTIABLE and x.is_floating_point() and name != "target"
+
+
+def tensors_for(op, shape=SHAPE, dtype=None, index=0, grad=True):
+    """The record's arrays as tensors. With `grad`, all that can have a gradient require one."""
+    inputs = op.inputs(shape, dtype or usual_type(op))
+    if op.name == "prelu":
+        inputs["alpha"] = inputs["alpha"][0]
+    tensors = {name: tensor(x, index) for name, x in inputs.items()}
+    return {name: x.requires_grad_(grad and learnt(op, name, x)) for name, x in tensors.items()}
+
+
+def options_of(op):
+    return {"dim" if name == "axis" else name: value for name, value in op.options.items()}
+
+
+def call(op, tensors, **more):
+    """The results, or for an op that works in place what it wrote to."""
+    results = getattr(layer, op.name)(**tensors, **options_of(op) | more)
+    return tuple(tensors[name] for name in op.writes) or as_tuple(results)
+
+
+def gradients(result, tensors, grad=None):
+    leaves = [x for x in tensors.values() if x.requires_grad]
+    return torch.autograd.grad(result, leaves, torch.ones_like(result) if grad is None else grad)
+
+
+def has_parameter(op, name):
+    return name in inspect.signature(getattr(layer, op.name)).parameters
+
+
+RECORDS = [op for op in OPS if op.name in layer.__all__]
+FIRST_RECORDS = list({op.name: op for op in reversed(RECORDS)}.values())[::-1]
+
+
+def each_record(where=lambda op: True):
+    """One for each function in the usual run, and its other variants under `full`."""
+    usual = set(map(id, FIRST_RECORDS))
+    cases = [
+        pytest.param(op, id=op.id, marks=() if id(op) in usual else pytest.mark.full)
+        for op in RECORDS
+        if where(op)
+    ]
+    return pytest.mark.parametrize("op", cases)
+
+
+def is_differentiable(op):
+    return op.function in DIFFERENTIABLE
+
+
+class Recorded(TorchDispatchMode):
+    """Lists the custom ops that run, with their arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "cupyops":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **keywords or {})
