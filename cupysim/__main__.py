@@ -27,7 +27,7 @@ def main() -> None:
         parser.error(f"no such file: {options.program}")
     try:
         install(options.devices, options.capability)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, ImportError, OSError) as error:
         parser.error(str(error))
 
     sys.argv = [options.program, *options.arguments]

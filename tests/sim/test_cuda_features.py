@@ -159,3 +159,27 @@ def test_three_dimensional_launch():
     y = cupy.empty((24, 60), np.int32)
     launch("coordinates", y, grid=(2, 3, 4), block=(5, 4, 3))
     np.testing.assert_array_equal(y.get(), 100 * np.arange(24)[:, None] + np.arange(60) % 32)
+
+
+packed = launcher(r"""
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+template <class Pair> __device__ void pairs(const Pair* a, const Pair* b, Pair (*y)[32]) {
+  Pair u = a[threadIdx.x], v = b[threadIdx.x];
+  Pair results[] = {__hsub2(u, v), __hfma2_relu(u, v, u), __hmax2(u, v), __hneg2(__habs2(u)), __hlt2(u, v),
+                    __lowhigh2highlow(u), __h2div(u, v), h2exp(u)};
+  for (int n = 0; n < 8; n++) y[n][threadIdx.x] = results[n];
+}
+KERNEL float16(const __half2* a, const __half2* b, __half2 (*y)[32]) { pairs(a, b, y); }
+KERNEL bfloat16(const __nv_bfloat162* a, const __nv_bfloat162* b, __nv_bfloat162 (*y)[32]) { pairs(a, b, y); }
+""")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_packed_halves(dtype):
+    inputs, y = np.random.default_rng(14).normal(size=(2, 64)).astype(dtype), cupy.empty((8, 64), dtype)
+    packed(dtype, *map(cupy.asarray, inputs), y)
+    u, v = inputs.astype(np.float64)
+    swapped = u.reshape(32, 2)[:, ::-1].ravel()
+    expected = [u - v, np.maximum(u * v + u, 0), np.maximum(u, v), -abs(u), u < v, swapped, u / v, np.exp(u)]
+    np.testing.assert_array_equal(y.get().astype(float), np.array(expected).astype(dtype).astype(float))

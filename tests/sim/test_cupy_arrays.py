@@ -42,8 +42,13 @@ def edge_cases(dtype):
 
 ARITHMETIC = "sum nansum prod cumsum mean var"
 SELECTING = "max min argmax argmin nanmax any all count_nonzero"
+LACKING = [("cumsum", "bfloat16"), ("var", "bfloat16")]  # in CuPy 14.2
 REDUCTIONS = cross(
-    itertools.product(f"{ARITHMETIC} {SELECTING}".split(), REAL_TYPES),
+    [
+        case
+        for case in itertools.product(f"{ARITHMETIC} {SELECTING}".split(), REAL_TYPES)
+        if case not in LACKING
+    ],
     usual={
         "bool": "any",
         "int8": "sum",
