@@ -1,5 +1,6 @@
 """Every threshold and size that launch plans choose by. None has been tuned on hardware yet."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,12 @@ class Tuning:
     row_min_split_chunks: int = 2  # a row is split over blocks in pieces of at least this many chunks
 
     # Pairs
+    pairs_tiles: bool = os.environ.get("CUPYOPS_FORCE_CUBLAS", "0") in (
+        "",
+        "0",
+    )  # else every loss takes cuBLAS
+    pairs_pieces_bytes: int = 20 << 20  # of the results of a sweep of tiles, if it is cut into pieces
+    pairs_piece_cost_in_tiles: int = 3  # a block's start and end take about as long as this many tiles
     pairs_block_bytes: int = 128 << 20  # of one block of logits from cuBLAS
     pairs_min_piece_columns: int = 1024  # of such a block, where its rows are too few and are cut
 

@@ -23,7 +23,7 @@ struct FinishWalk {
 };
 
 template <class T, class C = Compute<T>>
-__global__ void __launch_bounds__(kFinishThreads)
+__global__ void __launch_bounds__(kFinishThreads, 3)  // left to guess, ptxas aims higher and spills
     finish_gradients(const __grid_constant__ FinishWalk walk, const T* rows, Facts<C> facts, const C* sums,
                      void* gradient0, void* gradient1, void* gradient2) {
   constexpr int N = kPackItems<C>;

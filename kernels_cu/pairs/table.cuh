@@ -17,10 +17,10 @@ struct Range {
 // The rows lie on two sides, and a row's positive, its partner, is `distance` away on the other side.
 // Rows that are scored have a term of the loss: `count` of the first side, then perhaps their partners.
 struct Table {
-  i64 rows, pitch;
+  i64 rows, pitch, terms;
   i64 interleaved;  // 1 if the sides alternate, else the second starts at `boundary`
   i64 boundary, distance;
-  i64 first_scored, count, terms;
+  i64 first_scored, count;
   i64 rows_with_ids;  // they come first
 
   __device__ bool on_second_side(int row) const { return interleaved ? row & 1 : row >= int(boundary); }

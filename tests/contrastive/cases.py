@@ -1,6 +1,7 @@
 """Arguments for each form of each loss, and the check of a call against float64 autograd."""
 
 import inspect
+import itertools
 from typing import NamedTuple
 
 import cupy
@@ -12,7 +13,7 @@ import cupyops as ops
 from cupyops._core import tuning
 from cupyops._core.loss import LOSSES
 from tests import accuracy
-from tests.support import host, rounded, widened
+from tests.support import FLOATS, bfloat16, float32, host, rounded, widened
 from tests.table.contrastive import FORMULAS
 
 PARAMETERS = ("temperature", "logit_scale", "logit_bias")
@@ -110,6 +111,29 @@ FORMS = ("nt_xent", "info_nce", "moco", "retrieval", "clip", "siglip", "supcon")
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
-def small_blocks():
-    """cuBLAS's blocks are 40 rows a side in float32, and each row's logits are cut into pieces."""
-    return tuning.override(pairs_block_bytes=6400, pairs_min_piece_columns=16)
+PATHS = {
+    # 40 rows a side in float32, and each row's logits are cut into pieces
+    "blocks": {"pairs_tiles": False, "pairs_block_bytes": 6400, "pairs_min_piece_columns": 16},
+    "large_blocks": {"pairs_tiles": False},
+    "tiles": {"pairs_tiles": True, "pairs_pieces_bytes": 0},
+    "split_tiles": {"pairs_tiles": True},
+}
+
+
+def on(path):
+    return tuning.override(**PATHS[path])
+
+
+def each_form_type_and_path(usual, forms=FORMS, paths=("blocks", "tiles")):
+    """The cases outside `usual` run under the marker `full`, since each compiles kernels of its own."""
+    cases = [
+        pytest.param(*case, id="-".join(map(str, case)), marks=() if usual(*case) else pytest.mark.full)
+        for case in itertools.product(forms, FLOATS, paths)
+        if case[1].itemsize == 2 or "blocks" in case[2]
+    ]
+    return pytest.mark.parametrize(("form", "dtype", "path"), cases)
+
+
+def main_types(form, dtype, path):
+    """Each path in one type."""
+    return dtype == (float32 if "blocks" in path else bfloat16)

@@ -8,8 +8,8 @@ import cupysim
 from cupyops._core import pairs
 from cupyops._core.call import Call
 from tests import accuracy
-from tests.contrastive.cases import FORMS, PARAMETERS, each_form, make, small_blocks
-from tests.support import bfloat16, float32, host, rounded
+from tests.contrastive.cases import PARAMETERS, each_form_type_and_path, main_types, make, on
+from tests.support import float32, host, rounded
 
 
 def problem_of(case):
@@ -17,11 +17,11 @@ def problem_of(case):
     return getattr(pairs.problems, name)(Call(name), *case.in_order())
 
 
-@each_form
-def test_backward_from_the_state_gives_the_bits_of_one_evaluation(form):
-    case = make(form, 50, 19, float32).learnable()
+@each_form_type_and_path(main_types)
+def test_backward_from_the_state_gives_the_bits_of_one_evaluation(form, dtype, path):
+    case = make(form, 50, 72, dtype).learnable()
     problem, wrt = problem_of(case), case.differentiable
-    with small_blocks():
+    with on(path):
         value, state = pairs.forward(problem)
         gradients = pairs.backward(problem_of(case), state, cupy.asarray(np.float32(3)), wrt)
         together = case.run(wrt, 3.0)
@@ -49,11 +49,10 @@ def test_backward_does_only_what_is_asked(wrt, gemms):
     case.verify(host(value), [host(g) for g in gradients], wrt)
 
 
-@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
-@pytest.mark.parametrize("form", [form for form in FORMS if form not in ("supcon", "info_nce")])
-def test_the_ranks_average_is_one_process(form, dtype):
+@each_form_type_and_path(main_types, ("nt_xent", "moco", "retrieval", "clip", "siglip"))
+def test_the_ranks_average_is_one_process(form, dtype, path):
     ranks, rows = 3, 45
-    whole = make(form, ranks * rows, 24, dtype).learnable()
+    whole = make(form, ranks * rows, 72, dtype).learnable()
     if "key_offset" in whole.arguments:
         whole = whole.but(key_offset=0, **{k: whole.arguments[k][3:] for k in ("key", "key_ids")})
     wrt, everyones = whole.differentiable, whole.on_device()
@@ -66,13 +65,13 @@ def test_the_ranks_average_is_one_process(form, dtype):
         local = problem_of(whole.but(**{name: whole.arguments[name][own] for name in split}))
         gathered = {name: everyones[name] for name in local.to_gather()}
         share = local.among(gathered, rank)
-        with small_blocks():
+        with on(path):
             value, state = pairs.forward(share)
             gradients = pairs.backward(share, state, 1.0, wrt)
         assert state.shape == local.options.objective.state_shape(rows)
         mean += host(value) / ranks
         for name, gradient in zip(wrt, gradients, strict=True):
-            assert gradient.dtype == (float32 if name in gathered else whole.arguments[name].dtype)
+            assert gradient.dtype == (value.dtype if name in gathered else whole.arguments[name].dtype)
             sums[name][own if name in split and name not in gathered else ...] += rounded(
                 host(gradient), float
             )

@@ -58,11 +58,12 @@ def _run(
         if gradients or total is not None:
             by_parameters = _padded([gradients.get(name) for name in problem.parameters], 2)
             plan.total(state, workspace.facts, *_device_and_host(grad), total, *by_parameters)
-        if plan.finish:
+        if plan.rounds:
             sums = empty((plan.summed_rows, table.pitch), table.compute)
-            plan.path.sum_rows(workspace, sums, held)
             by_inputs = _padded([gradients.get(name) for name in problem.embeddings], 3)
-            plan.finish(workspace.rows, workspace.facts, sums, *by_inputs)
+            for path, finish in plan.rounds:
+                path.sum_rows(workspace, sums, held)
+                finish(workspace.rows, workspace.facts, sums, *by_inputs)
     return value, state, tuple(gradients.values())
 
 

@@ -7,10 +7,11 @@ from ..call import Shape
 from ..dtypes import DType
 from ..geometry import PACK_BYTES, WARP, Layout, Team, ceil_div, ceil_log2
 from ..launch import Hardware, Launch, by_value
-from ..tuning import plan_cache
+from ..tuning import TUNING, plan_cache
 from .blocks import Blocks
 from .problems import Options
 from .table import TYPE_CODES, Summed, Table, arrange, range_words, summed_rows
+from .tiles import Tiles, tiled
 
 _THREADS, _TOTAL_THREADS = 256, 512
 _TOTALS_BYTES = 40
@@ -29,43 +30,59 @@ class Description(NamedTuple):
     wrt: tuple[str, ...]
 
 
+class Round(NamedTuple):
+    """Makes the gradients of some of the inputs."""
+
+    path: Blocks | Tiles
+    finish: Launch
+
+
 class Plan(NamedTuple):
     table: Table
-    path: Blocks
     stage: Launch
+    path: Blocks | Tiles  # for the forward pass
     terms: Launch | None  # None if there are no terms
     total: Launch
-    finish: Launch | None  # None if no gradient of any row is wanted
-    summed_rows: int
+    rounds: tuple[Round, ...]
+    summed_rows: int  # the most that a round needs
     gradients: dict[str, tuple[Shape, DType]]  # in the order of `wrt`
 
 
 @plan_cache
 def plan_pairs(problem: Description, device: Hardware) -> Plan:
     table = arrange(problem.options, problem.inputs, len(problem.ids))
-    wanted = [i for i, x in enumerate(problem.inputs) if problem.names[i] in problem.wrt and x.size]
-    parameters = dict(zip(problem.names[len(problem.inputs) :], problem.parameters, strict=True))
-    slopes = any(x or name in problem.wrt for name, x in parameters.items())
-    path = Blocks(table, wanted, slopes, device)
-
-    results = {
-        name: Layout.fresh(x.shape, table.compute if name in problem.options.unrounded else x.dtype)
+    padded = tiled(table, device)
+    table = padded or table
+    results = [
+        Layout.fresh(x.shape, table.compute if name in problem.options.unrounded else x.dtype)
         if x
         else Layout.fresh((), table.compute)
         for name, x in zip(problem.names, problem.inputs + problem.parameters, strict=True)
-    }
-    outputs = [
-        results[name] if i in wanted else None for i, name in enumerate(problem.names[: len(table.inputs)])
     ]
+    asked = [problem.names.index(name) for name in problem.wrt]
+    inputs = len(problem.inputs)
+    wanted = tuple(i for i in asked if i < inputs and results[i].size)
+    slopes = any(problem.parameters) or any(i >= inputs for i in asked)
+
+    path = (Tiles if padded else Blocks)(table, wanted, slopes, device)
+    paths = {wanted: path} if wanted else {}
+    # Tiles share no work between inputs, so large ones take turns with the memory for their sums.
+    large = summed_rows(path.summed) * table.pitch * table.compute.itemsize > TUNING.pairs_pieces_bytes
+    if padded and large and not table.interleaved:
+        paths = {(i,): Tiles(table, (i,), slopes, device) for i in wanted}
+    rounds = []
+    for group, its_path in paths.items():
+        outputs = [results[i] if i in group else None for i in range(inputs)]
+        rounds.append(Round(its_path, _finish(problem, table, outputs, its_path.summed)))
     return Plan(
         table,
-        path,
         _stage(problem, table),
+        path,
         _terms(table, path.pieces, slopes) if table.terms else None,
-        _total(problem, table, bool(wanted), [results[name] for name in parameters]),
-        _finish(problem, table, outputs, path.summed) if wanted else None,
-        summed_rows(path.summed),
-        {name: (results[name].shape, results[name].dtype) for name in problem.wrt},
+        _total(problem, table, bool(wanted), results[inputs:]),
+        tuple(rounds),
+        max((summed_rows(each.summed) for each in paths.values()), default=0),
+        {problem.names[i]: (results[i].shape, results[i].dtype) for i in asked},
     )
 
 

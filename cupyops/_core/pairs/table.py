@@ -53,7 +53,12 @@ class Table(NamedTuple):
     has_ids: bool
     rows: int
     terms: int
-    words: tuple[int, ...]  # the members of the C++ Table
+    interleaved: bool  # whether the rows of its two inputs alternate
+    pairing: tuple[int, ...]  # the other members of the C++ Table
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        return self.rows, self.pitch, self.terms, self.interleaved, *self.pairing
 
     @property
     def compute(self) -> DType:
@@ -72,12 +77,10 @@ class Table(NamedTuple):
 
     def needed(self, rows: range, wanted: Sequence[int]) -> range:
         """The least range that holds those of `rows` that belong to the inputs `wanted`."""
-        spans = [shared for i in wanted if (shared := intersection(rows, self._span(i)))]
+        if self.interleaved and wanted:
+            return rows
+        spans = [shared for i in wanted if (shared := intersection(rows, self.inputs[i]))]
         return range(min(s.start for s in spans), max(s.stop for s in spans)) if spans else range(0)
-
-    def _span(self, index: int) -> range:
-        """The rows of an input, with those of another that alternate with them."""
-        return self.inputs[index] if self.inputs[index].step == 1 else range(self.rows)
 
 
 class Workspace(NamedTuple):
@@ -127,13 +130,10 @@ def arrange(options: Options, inputs: Sequence[Layout], id_count: int) -> Table:
     dtype, width = promote(x.dtype for x in inputs), inputs[0].shape[1]
     pitch = round_up(max(width, 1), PACK_BYTES // dtype.itemsize)
     terms = objective.state_shape(len(scored))[0]
-    words = (
-        *(len(everything), pitch, interleaved, sizes[0], distance),
-        *(scored.start << interleaved, len(scored), terms),
-        starts[min(id_count + 1, len(inputs))],  # the queries take their keys' ids
-    )
+    rows_with_ids = starts[min(id_count + 1, len(inputs))]  # the queries take their keys' ids
+    pairing = (sizes[0], distance, scored.start << interleaved, len(scored), rows_with_ids)
     meetings = [meeting for meeting in meetings if meeting.rows and meeting.columns]
-    described = (objective.scorer, id_count > 0, len(everything), terms, words)
+    described = (objective.scorer, id_count > 0, len(everything), terms, interleaved, pairing)
     return Table(dtype, width, pitch, tuple(spans), tuple(meetings), *described)
 
 

@@ -1,0 +1,171 @@
+"""Values and all gradients against float64, on both paths, where the textbook formulas break too."""
+
+import cupy
+import numpy as np
+import pytest
+
+import cupyops as ops
+import cupysim
+from tests import accuracy
+from tests.contrastive.cases import Case, each_form_type_and_path, main_types, make, on
+from tests.support import bfloat16, device, float16, float32, float64, host, rounded
+
+LOSS_SCALE = 1024.0
+
+
+def main_or_nt_xent(form, dtype, path):
+    return main_types(form, dtype, path) or form == "nt_xent"
+
+
+@each_form_type_and_path(main_or_nt_xent, paths=("blocks", "tiles", "split_tiles"))
+def test_ragged_sizes_across_block_borders(form, dtype, path):
+    with on(path):
+        for rows in (2, 64, 139):
+            make(form, rows, 100, dtype).check(grad=LOSS_SCALE)
+
+
+@pytest.mark.parametrize("temperature", [0.005, 0.07, 10.0])
+@each_form_type_and_path(main_or_nt_xent)
+def test_temperatures(form, dtype, path, temperature):
+    with on(path):
+        make(form, 45, 128, dtype, temperature).check(grad=LOSS_SCALE)
+
+
+@pytest.mark.parametrize("temperature", [0.07, 0.5])
+@each_form_type_and_path(main_or_nt_xent)
+def test_trained_pairs(form, dtype, path, temperature):
+    case = make(form, 45, 128, dtype, temperature, noise=0.1)
+    with on(path):
+        case.check(grad=LOSS_SCALE)
+        if form == "supcon":  # one positive each, which takes nearly all the probability
+            case.but(labels=np.tile(np.arange(45), 2)).check(grad=LOSS_SCALE)
+
+
+@each_form_type_and_path(main_types, ("nt_xent", "clip"))
+def test_a_collapsed_model(form, dtype, path):
+    """At the start of training all rows point one way, and the projection removes most of each sum."""
+    case = make(form, 45, 128, float64)
+    rows = {name: rounded(1 + 0.2 * case.arguments[name], dtype) for name in case.embeddings}
+    with on(path):
+        case.but(**rows).check(case.embeddings, LOSS_SCALE)
+
+
+@pytest.mark.parametrize(
+    ("rows", "noise"), [(1100, 0.1), pytest.param(1100, None, marks=pytest.mark.full)], ids=str
+)
+@each_form_type_and_path(
+    lambda form, dtype, path: (form, dtype) == ("nt_xent", float16), paths=("large_blocks", "split_tiles")
+)
+def test_thousands_of_rows(form, dtype, path, rows, noise):
+    """Trained, each negative's probability is about 1e-6, below float16's normal range."""
+    case = make(form, rows, 128, dtype, 0.07, noise)
+    with on(path):
+        case.check(grad=2.0**20)
+
+
+@pytest.mark.parametrize("width", [3, 64, 65, 190, 256, 257])
+@each_form_type_and_path(lambda *case: case == ("nt_xent", bfloat16, "tiles"))
+def test_widths_around_each_tile(form, dtype, path, width):
+    with on(path):
+        make(form, 37, width, dtype).check(grad=LOSS_SCALE)
+
+
+@pytest.mark.parametrize("width", [1, 1023, 1024, 1025, 8192, 70001])
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_any_width(dtype, width):
+    """Unit rows of width 1 have no gradient to compare, so those are left as they are."""
+    make("nt_xent", 5, width, dtype).but(normalize=width > 1).check(("z1", "z2"))
+
+
+@each_form_type_and_path(main_types)
+def test_without_normalizing(form, dtype, path):
+    with on(path):
+        make(form, 45, 72, dtype, temperature=8.0).but(normalize=False).check(grad=LOSS_SCALE)
+
+
+@each_form_type_and_path(main_types, ("nt_xent", "moco", "retrieval", "supcon"))
+def test_each_term_takes_its_own_gradient(form, dtype, path):
+    case = make(form, 45, 72, dtype).but(reduction="none")
+    grad = np.random.default_rng(1).normal(size=90 if form in ("nt_xent", "supcon") else 45)
+    with on(path):
+        case.check(grad=rounded(grad, float16))
+        case.check(grad=grad[:1])
+        case.but(reduction="sum").check(grad=-2.0)
+
+
+@pytest.mark.parametrize("scale", [-4.0, 0.0])
+@each_form_type_and_path(main_types, ("clip", "siglip"))
+def test_any_logit_scale(form, dtype, path, scale):
+    with on(path):
+        make(form, 45, 72, dtype).but(logit_scale=scale).check()
+
+
+@each_form_type_and_path(main_types, ("retrieval",))
+def test_each_gradient_alone(form, dtype, path):
+    case = make(form, 45, 72, dtype).learnable()
+    case = case.but(negative_ids=case.arguments["key_ids"][1:46])
+    with on(path):
+        for wrt in (*((name,) for name in case.differentiable), ("negatives", "query"), ()):
+            case.check(wrt)
+
+
+@pytest.mark.sim
+@each_form_type_and_path(main_types, ("nt_xent", "siglip", "supcon"))
+def test_with_the_worst_approximate_instructions(form, dtype, path):
+    with on(path), cupysim.perturb_approx():
+        make(form, 45, 128, dtype, 0.07, noise=0.1).check()
+
+
+def test_siglip_keeps_many_tiny_terms():
+    """Each is below float32's epsilon, so log(1 + term) would be 0. Together they are most of the loss."""
+    case = make("siglip", 600, 128, float32, noise=0.01).but(logit_scale=30.0, logit_bias=-19.0)
+    value, _ = case.run(())
+    assert value == pytest.approx(case.expected(())[0], rel=2e-5)
+
+
+A = [[1, 2, 0], [0, 1, 3], [2, -1, 1], [-1, 0, 2]]
+B = [[1, 1, 0], [1, 1, 2], [2, 0, -1], [0, -1, 2]]
+
+
+@pytest.mark.parametrize("dtype", [float32, float64], ids=str)
+def test_values_of_lightly_pytorch_metric_learning_and_open_clip(dtype):
+    a, b, labels = device(A, dtype), device(B, dtype), cupy.asarray([0, 0, 1, 1, 0, 0, 1, 1])
+    nt_xent, (by_temperature,) = ops.value_and_grad(ops.nt_xent_loss, "temperature")(a, b, temperature=0.5)
+    values = {
+        1.19622111: nt_xent,
+        0.96712984: by_temperature,
+        0.78093026: ops.info_nce_loss(a, b, temperature=0.5),
+        0.75816773: ops.clip_loss(a, b, 2.0),
+        2.25602010: ops.siglip_loss(a, b, 10.0, -10.0),
+        2.09971428: ops.supcon_loss(device(A + B, dtype), labels, temperature=0.5),
+    }
+    tolerance = 1e-6 if dtype == float32 else 1e-8
+    assert [host(value) for value in values.values()] == pytest.approx(list(values), rel=tolerance)
+
+
+@pytest.mark.parametrize("path", ["blocks", "tiles"])
+def test_a_zero_row_in_float16(path):
+    case = Case(ops.nt_xent_loss, {"z1": np.float16([[0, 0], [0, 1]]), "z2": np.float16([[1, 0], [0, 1]])})
+    with on(path):
+        value, (by_z1, by_z2) = case.run(("z1", "z2"))
+    assert value == pytest.approx(0.66907853, rel=1e-6)
+    assert not by_z1[0].any() and np.isfinite(by_z1).all() and np.isfinite(by_z2).all()
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_the_maximum_is_taken_after_masking(dtype):
+    identity = device(np.eye(4), dtype)
+    assert host(ops.nt_xent_loss(identity[:2], identity[2:], temperature=0.005)) == pytest.approx(np.log(3))
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [(float16, 9), (bfloat16, 15), (float32, 15)], ids=str)
+def test_rows_of_very_different_lengths(dtype, reach):
+    """In float16 the squares of the longest overflow. Each row's gradient must be right by itself."""
+    case = make("nt_xent", 45, 128, float64)
+    lengths = np.exp(np.linspace(-reach, reach - 2, 45))[:, None]
+    case = case.but(**{name: rounded(case.arguments[name] * lengths, dtype) for name in ("z1", "z2")})
+    _, gradients = case.run(case.differentiable, 64.0)
+    _, expected = case.expected(case.differentiable, 64.0)
+    for got, exact in zip(gradients[:2], expected, strict=False):
+        for row in range(45):
+            accuracy.normwise(got[row], exact[row])

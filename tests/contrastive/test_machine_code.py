@@ -1,0 +1,75 @@
+"""The Pairs kernels through the real compiler: every architecture, tensor cores, and no spills."""
+
+import itertools
+
+import pytest
+
+from tests.contrastive.cases import FORMS, make, on
+from tests.support import FLOATS, bfloat16, float16, float32
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+
+
+def kernels_of(form, dtype, width, path, slopes=True):
+    case = make(form, 8, width, dtype)
+    with on(path), launched_kernels() as kernels:
+        case.run(case.differentiable if slopes else case.embeddings)
+    return kernels
+
+
+def assert_sound(kernel, architecture):
+    code = machine_code(kernel, architecture)
+    if "tiles" in kernel.expression:
+        assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128")))
+    if architecture in SPILL_FREE:
+        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
+
+
+def sample(usual, *axes):
+    return [
+        pytest.param(*case, id="-".join(map(str, case)), marks=() if case in usual else pytest.mark.full)
+        for case in itertools.product(*axes)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "architecture"),
+    sample([("clip", bfloat16, 75), ("nt_xent", float32, 90)], FORMS, FLOATS, ARCHITECTURES),
+)
+def test_the_cublas_path_and_what_both_share(form, dtype, architecture):
+    for kernel in kernels_of(form, dtype, 72, "blocks"):
+        assert_sound(kernel, architecture)
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "width", "architecture"),
+    sample(
+        [
+            *(("nt_xent", bfloat16, 128, architecture) for architecture in (80, 90, 120)),
+            ("nt_xent", bfloat16, 256, 80),
+            ("supcon", bfloat16, 128, 90),
+        ],
+        [form for form in FORMS if form != "moco"],  # which has info_nce's kernels
+        (float16, bfloat16),
+        (64, 128, 192, 256),
+        ARCHITECTURES[1:],
+    ),
+)
+def test_the_tensor_core_path(form, dtype, width, architecture):
+    for kernel in kernels_of(form, dtype, width, "tiles") + kernels_of(form, dtype, width, "tiles", False):
+        if "tiles" in kernel.expression:
+            assert_sound(kernel, architecture)
+
+
+@pytest.mark.parametrize("architecture", SPILL_FREE)
+def test_nt_xent_spends_few_instructions_on_a_logit(architecture):
+    """From a tile's first mma to the barrier that ends it, with the masking that few tiles run left out."""
+    forward, backward = (
+        k for k in kernels_of("nt_xent", bfloat16, 128, "tiles", False) if "tiles" in k.expression
+    )
+    for kernel, logits, exponentials, budget in ((forward, 64, 1.1, 9), (backward, 48, 2, 16)):
+        opcodes = [opcode.split(".")[0] for opcode in machine_code(kernel, architecture).instructions]
+        start = opcodes.index("HMMA")
+        loop = opcodes[start : opcodes.index("BAR", start)]
+        stretches = [list(part) for _, part in itertools.groupby(loop, lambda opcode: opcode == "BRA")]
+        assert sum(len(part) for part in stretches if "FSEL" not in part) <= budget * logits
+        assert loop.count("MUFU") <= exponentials * logits

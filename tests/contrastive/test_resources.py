@@ -1,0 +1,126 @@
+"""Memory, launches, traffic and bank conflicts, as the simulator counts them."""
+
+import re
+from unittest import mock
+
+import cupy
+import numpy as np
+import pytest
+
+import cupyops as ops
+import cupysim
+from cupyops._core.launch import Hardware
+from cupyops._core.pairs import engine
+from tests.contrastive.cases import FORMS, each_form_type_and_path, make, on
+from tests.support import bfloat16, float16, float32, float64, traffic
+
+pytestmark = pytest.mark.sim
+
+MIB = 1 << 20
+
+
+def unexecuted(form, rows, width, dtype, **shapes):
+    """The trace of value and gradients, the inputs' elements, and the peak memory beyond the gradients."""
+    case = make(form, 4, 1, dtype)
+    with cupysim.trace(execute=False):
+        arguments = dict(case.arguments)
+        for name, x in case.arguments.items():
+            if isinstance(x, np.ndarray):
+                length = shapes.get(name, len(x) * rows // 4 if len(x) != 7 else rows + 3)
+                arguments[name] = cupy.ndarray((length, width)[: x.ndim], x.dtype)
+        with cupysim.trace(execute=False) as trace:
+            _, gradients = ops.value_and_grad(case.loss)(**arguments)
+    elements = sum(arguments[name].size for name in case.embeddings)
+    return trace, elements, trace.peak_bytes - sum(gradient.nbytes for gradient in gradients)
+
+
+def names(trace):
+    return [re.search("[a-z]+_[a-z]+", launch.name)[0] for launch in trace.launches]
+
+
+@each_form_type_and_path(
+    lambda form, dtype, path: dtype == (bfloat16 if "tiles" in path else float32) or form == "nt_xent",
+    paths=("large_blocks", "split_tiles"),
+)
+def test_memory_is_linear_in_the_rows(form, dtype, path):
+    with on(path):
+        (_, few, small), (trace, many, large) = (unexecuted(form, n, 128, dtype) for n in (8192, 81920))
+    assert small <= 256 * MIB + 16 * few and large <= 256 * MIB + 16 * many
+    assert large <= 10 * small
+    assert not trace.syncs
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tensor_cores_need_no_gemm_and_32_mib(form):
+    with on("split_tiles"):
+        trace, _, extra = unexecuted(form, 16384, 128, bfloat16, negatives=1024)
+    assert "cublas_gemm" not in names(trace)
+    assert extra <= 32 * MIB
+
+
+def test_no_logit_reaches_global_memory():
+    case = make("nt_xent", 512, 64, bfloat16)
+    with on("tiles"), cupysim.trace() as trace:
+        case.run(case.embeddings)
+    sweeps = [launch for launch in trace.launches if "tiles" in launch.name]
+    assert [launch.bytes_written for launch in sweeps] == [1024 * 3 * 4, 1024 * 64 * 4]
+    assert traffic(trace) < 1024 * 1024 * 4  # less than writing them once
+
+
+def test_a_small_batch_takes_six_launches():
+    with on("split_tiles"):
+        trace, *_ = unexecuted("nt_xent", 256, 128, bfloat16)
+    assert names(trace) == [
+        *("stage_rows", "score_tiles", "make_terms", "total_terms", "sum_tiles", "finish_gradients")
+    ]
+
+
+def gemm_passes(trace, rows, columns, width):
+    return sum(launch.flops for launch in trace.launches) / (2 * rows * columns * width)
+
+
+def test_cublas_makes_no_product_that_it_can_share():
+    """One block serves both passes. CLIP's two directions share their logits, and NT-Xent's are symmetric."""
+    assert gemm_passes(unexecuted("nt_xent", 256, 128, float32)[0], 512, 512, 128) == 2
+    assert gemm_passes(unexecuted("nt_xent", 16384, 128, float32)[0], 32768, 32768, 128) < 2.2
+    trace, _, extra = unexecuted("clip", 32768, 768, bfloat16)
+    assert gemm_passes(trace, 32768, 32768, 768) < 4
+    assert extra < 32768**2 * 2 / 4  # a quarter of the logits alone, in 16 bits
+
+
+@pytest.mark.parametrize(("dtype", "kernel"), [(bfloat16, "tiles"), (float32, "score_block")], ids=str)
+def test_few_queries_against_a_long_queue_fill_the_device(dtype, kernel):
+    with on("split_tiles"):
+        trace, *_ = unexecuted("moco", 256, 128, dtype, negatives=65536)
+    grids = [launch.grid for launch in trace.launches if kernel in launch.name]
+    assert grids and all(np.prod(grid) >= 132 for grid in grids)
+
+
+@pytest.mark.parametrize("width", [64, 128, 192, 256])
+@each_form_type_and_path(lambda form, dtype, _: (form, dtype) == ("nt_xent", bfloat16), paths=["tiles"])
+def test_no_bank_conflicts_and_shared_memory_that_any_card_has(form, dtype, path, width):
+    case = make(form, 70, width, dtype)
+    with on(path), cupysim.trace() as trace:
+        case.run(case.differentiable)
+    sweeps = [launch for launch in trace.launches if "tiles" in launch.name]
+    assert len(sweeps) >= 2 and not any(launch.bank_conflicts for launch in sweeps)
+    assert max(launch.shared_bytes for launch in sweeps) <= 80 << 10  # two blocks on an A100; 8.6 has 99 KiB
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "capability", "path", "tiled"),
+    [
+        (float16, 256, (8, 0), "split_tiles", True),
+        (bfloat16, 1, (12, 0), "split_tiles", True),
+        (bfloat16, 257, (9, 0), "split_tiles", False),
+        (float16, 128, (7, 5), "split_tiles", False),
+        (float32, 128, (9, 0), "split_tiles", False),
+        (float64, 128, (9, 0), "split_tiles", False),
+        (bfloat16, 128, (9, 0), "large_blocks", False),
+    ],
+    ids=str,
+)
+def test_the_plan_chooses_the_path(dtype, width, capability, path, tiled):
+    with on(path), mock.patch.object(engine, "hardware", lambda: Hardware(40, capability, 99 << 10)):
+        launched = names(unexecuted("nt_xent", 256, width, dtype)[0])
+    assert ("sum_tiles" in launched, "cublas_gemm" in launched) == (tiled, not tiled)
