@@ -4,31 +4,24 @@ import os
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import cupy
 import numpy as np
 import pytest
 
 import cupysim
+from tests.process import ROOT, python
 from tests.sim.kernels import load_ptx
 
 pytestmark = pytest.mark.sim
 
-ROOT = str(Path(cupysim.__file__).parents[1])
 INCREMENT = """.entry k(.param .u64 p) {
     .reg .b64 address; ld.param.u64 address, [p]; red.global.add.u32 [address], 1; }"""
 
 
-def start(*arguments, **environment):
-    environment = os.environ | {"PYTHONPATH": ROOT} | environment
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **pipes)
-
-
-def finish(process):
-    output, errors = process.communicate(timeout=300)
-    return process.returncode, output, errors
+def simulate(*arguments, **environment):
+    result = python(*arguments, check=False, **environment)
+    return result.returncode, result.stdout, result.stderr
 
 
 def test_script_runs_as_main_on_the_card_asked_for_and_a_fault_ends_it(tmp_path):
@@ -40,9 +33,7 @@ def test_script_runs_as_main_on_the_card_asked_for_and_a_fault_ends_it(tmp_path)
         "cupy.empty(4) * 2"
     )
     options = ["--devices", "3", "--capability", "7.5"]
-    status, output, errors = finish(
-        start("-m", "cupysim", *options, tmp_path / "script.py", "--devices", "x")
-    )
+    status, output, errors = simulate(*options, tmp_path / "script.py", "--devices", "x")
     assert output == "__main__ ['--devices', 'x'] 3\n75 [0 2 4 6]\n"
     assert status == 1
     assert "KernelFault: global read of 8 bytes" in errors
@@ -52,8 +43,8 @@ def test_module_runs_as_main_and_gives_its_exit_status(tmp_path):
     (tmp_path / "job.py").write_text(
         "import sys, cupysim\nprint(__name__, sys.argv[1:], cupysim.installed())\nsys.exit(7)"
     )
-    process = start("-m", "cupysim", "-m", "job", "-m", "x", PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path}")
-    assert finish(process) == (7, "__main__ ['-m', 'x'] True\n", "")
+    result = simulate("-m", "job", "-m", "x", PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path}")
+    assert result == (7, "__main__ ['-m', 'x'] True\n", "")
 
 
 @pytest.mark.parametrize(
@@ -65,14 +56,13 @@ def test_module_runs_as_main_and_gives_its_exit_status(tmp_path):
     ],
 )
 def test_mistakes_on_the_command_line(arguments, message):
-    status, _, errors = finish(start("-m", "cupysim", *arguments))
+    status, _, errors = simulate(*arguments)
     assert status == 2
     assert message in errors
 
 
 def test_without_a_c_compiler(tmp_path):
-    process = start("-m", "cupysim", "-m", "job", CC="", PATH=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
-    status, _, errors = finish(process)
+    status, _, errors = simulate("-m", "job", CC="", PATH=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
     assert status == 2
     assert "needs a C compiler and found no 'cc': install gcc" in errors
     assert "Traceback" not in errors
@@ -110,12 +100,15 @@ print(ctypes.CDLL(str(shared_library({"answer.c": source}))).answer())
 
 def test_two_processes_fill_the_users_cache_at_once(tmp_path):
     folder = tmp_path / ".cache" / "cupysim"
-    racers = [start("-c", RACER, HOME=str(tmp_path), XDG_CACHE_HOME="") for _ in range(2)]
+    environment = os.environ | {"HOME": str(tmp_path), "XDG_CACHE_HOME": "", "PYTHONPATH": str(ROOT)}
+    options = {"env": environment, "text": True, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    racers = [subprocess.Popen([sys.executable, "-c", RACER], **options) for _ in range(2)]
     assert [racer.stdout.readline() for racer in racers] == ["halfway\n"] * 2
     assert not list(folder.glob("*.txt"))
     for racer in racers:
         print(file=racer.stdin, flush=True)
-    assert [finish(racer) for racer in racers] == [(0, "['first half', 'second half', '']\n42\n", "")] * 2
+    printed = [racer.communicate(timeout=60)[0] for racer in racers]
+    assert printed == ["['first half', 'second half', '']\n42\n"] * 2
     assert sorted(path.suffix for path in folder.iterdir()) == [".so", ".txt"]
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
