@@ -42,6 +42,8 @@ def install(devices: int = 1, capability: tuple[int, int] = (9, 0)) -> None:
         raise RuntimeError("cupysim.install() must come before the first `import cupy`")
     # Load PTX rather than machine code, and keep off the precompiled CUB kernels.
     os.environ.update(CUPY_COMPILE_WITH_PTX="1", CUPY_ACCELERATORS="")
+    # NumPy serves the GEMMs. Between them its threads would spin, on the cores that the kernels need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
     from cupy_backends.cuda.api import driver, runtime
 
