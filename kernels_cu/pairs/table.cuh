@@ -44,7 +44,8 @@ struct Table {
   __device__ bool paired(int partner, int other) const { return u32(partner ^ other) <= u32(interleaved); }
 
   __device__ bool share_id(int row, i64 id, int other, i64 other_id) const {
-    return id == other_id && row < int(rows_with_ids) && other < int(rows_with_ids);
+    // So written, the part that depends on `row` alone is done once for the row.
+    return (id == other_id) & (other < (row < int(rows_with_ids) ? int(rows_with_ids) : 0));
   }
 };
 

@@ -107,8 +107,9 @@ struct Sweep {
     Fragment resident[Slabs][Width / 16];
     if constexpr (Resident) {
 #pragma unroll
-      for (int i = 0; i < Slabs * Width / 16; ++i)
+      for (int i = 0; i < Slabs * Width / 16; ++i) {
         resident[i % Slabs][i / Slabs] = own_rows.as_left(i % Slabs, i / Slabs);
+      }
     }
 
 #pragma unroll 1
@@ -196,7 +197,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerMultiprocessor)
 #pragma unroll
   for (int r = 0; r < R; ++r) own[r] = {table, facts, sweep.own(r)}, stats[r] = Scorer::empty();
 
-  sweep.template run<!Ids>([&](const auto& tile, auto& products) {
+  sweep.template run<!Scorer::kLabelled || Slabs == 1>([&](const auto& tile, auto& products) {
     Values<float, N> factors;
 #pragma unroll
     for (int c = 0; c < N; ++c) factors[c] = sweep.other(tile, c).unit() * own[0].sign;

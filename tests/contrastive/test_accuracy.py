@@ -50,17 +50,45 @@ def test_a_collapsed_model(form, dtype, path):
         case.but(**rows).check(case.embeddings, LOSS_SCALE)
 
 
-@pytest.mark.parametrize(
-    ("rows", "noise"), [(1100, 0.1), pytest.param(1100, None, marks=pytest.mark.full)], ids=str
-)
-@each_form_type_and_path(
-    lambda form, dtype, path: (form, dtype) == ("nt_xent", float16), paths=("large_blocks", "split_tiles")
-)
-def test_thousands_of_rows(form, dtype, path, rows, noise):
-    """Trained, each negative's probability is about 1e-6, below float16's normal range."""
-    case = make(form, rows, 128, dtype, 0.07, noise)
+@pytest.mark.parametrize("path", ["large_blocks", "split_tiles"])
+def test_float16_keeps_the_tiny_probabilities_of_thousands_of_rows(path):
+    """Each negative's is about 1e-7, which float16 barely holds. Short rows keep the gradients in range."""
+    case = make("nt_xent", 1030, 128, float16, 0.06, noise=0.1).but(reduction="sum")
     with on(path):
-        case.check(grad=2.0**20)
+        case.but(**{name: case.arguments[name] / 128 for name in case.embeddings}).check()
+
+
+@pytest.mark.parametrize("noise", [0.1, None])
+@each_form_type_and_path(lambda *case: False, paths=("large_blocks", "split_tiles"))
+def test_thousands_of_rows(form, dtype, path, noise):
+    with on(path):
+        make(form, 1100, 128, dtype, 0.07, noise).check(grad=2.0**16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "path", "temperature", "bound"),
+    [
+        (bfloat16, "tiles", 0.07, 1e-2),
+        (float32, "blocks", 0.5, 1e-5),
+        (
+            float32,
+            "blocks",
+            0.07,
+            3e-4,
+        ),  # the documented limit: float32 logits barely tell the positives apart
+        pytest.param(float16, "tiles", 0.07, 2e-3, marks=pytest.mark.full),
+        pytest.param(float64, "blocks", 0.07, 1e-10, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_supcon_with_several_nearly_parallel_positives(dtype, path, temperature, bound):
+    rng, labels = np.random.default_rng(0), np.arange(128) % 32
+    z = rounded(rng.normal(size=(32, 128))[labels] + 0.1 * rng.normal(size=(128, 128)), dtype)
+    case = Case(ops.supcon_loss, {"z": z, "labels": labels, "temperature": temperature})
+    with on(path):
+        _, (got, _) = case.run(case.differentiable, 2.0**16)
+    _, (exact,) = case.expected(("z",), 2.0**16)
+    assert np.linalg.norm(rounded(got, float64) - exact) <= bound * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("width", [3, 64, 65, 190, 256, 257])

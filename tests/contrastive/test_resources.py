@@ -26,7 +26,7 @@ def unexecuted(form, rows, width, dtype, **shapes):
         arguments = dict(case.arguments)
         for name, x in case.arguments.items():
             if isinstance(x, np.ndarray):
-                length = shapes.get(name, len(x) * rows // 4 if len(x) != 7 else rows + 3)
+                length = shapes.get(name, len(x) // 4 * rows + len(x) % 4)
                 arguments[name] = cupy.ndarray((length, width)[: x.ndim], x.dtype)
         with cupysim.trace(execute=False) as trace:
             _, gradients = ops.value_and_grad(case.loss)(**arguments)
@@ -43,8 +43,9 @@ def names(trace):
     paths=("large_blocks", "split_tiles"),
 )
 def test_memory_is_linear_in_the_rows(form, dtype, path):
+    rows = 16384 if "tiles" in path else 4096  # the host's time grows with the number of blocks
     with on(path):
-        (_, few, small), (trace, many, large) = (unexecuted(form, n, 128, dtype) for n in (8192, 81920))
+        (_, few, small), (trace, many, large) = (unexecuted(form, n, 128, dtype) for n in (rows, 10 * rows))
     assert small <= 256 * MIB + 16 * few and large <= 256 * MIB + 16 * many
     assert large <= 10 * small
     assert not trace.syncs

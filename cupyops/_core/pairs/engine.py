@@ -49,10 +49,7 @@ def _run(
         held = None
         if state is None:
             state = empty(problem.options.objective.state_shape(len(problem.options.scored)), table.compute)
-            if plan.terms:
-                partials = empty((plan.path.pieces, table.terms, table.scorer.stats), table.compute)
-                held = plan.path.score(workspace, partials)
-                plan.terms(workspace.rows, workspace.facts, partials, state, each_term)
+            held = _score(plan, workspace, state, each_term)
 
         gradients = {name: empty(shape, dtype) for name, (shape, dtype) in plan.gradients.items()}
         if gradients or total is not None:
@@ -93,6 +90,19 @@ def _stage(problem: Problem, plan: Plan) -> Workspace:
     inputs = _padded(list(problem.embeddings.values()), 3)
     plan.stage(*inputs, *_padded(ids, 3), scale, bias, host_scale, host_bias, *workspace)
     return workspace
+
+
+def _score(
+    plan: Plan, workspace: Workspace, state: cupy.ndarray, values: cupy.ndarray | None
+) -> cupy.ndarray | None:
+    """The forward pass. Gives the logits that the path still holds, if any."""
+    if plan.terms is None:
+        return None
+    table = plan.table
+    partials = empty((plan.path.pieces, table.terms, table.scorer.stats), table.compute)
+    held = plan.path.score(workspace, partials)
+    plan.terms(workspace.rows, workspace.facts, partials, state, values)
+    return held
 
 
 def _layout(operand: Any) -> Layout | None:
