@@ -1,0 +1,1 @@
+"""The benchmarks. docs/performance.md gives their commands and their method."""

@@ -1,0 +1,75 @@
+"""Options and fixtures. CuPy is imported late, once the root's conftest.py has chosen the device."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import cupysim
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tiny", action="store_true", help="tiny sizes on a GPU too, as on the simulator")
+    parser.addoption("--record", type=Path, metavar="FILE", help="add a line of JSON after each benchmark")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ours: a benchmark of cupyops itself, not of a peer")
+
+
+@pytest.fixture(scope="session")
+def tiny(pytestconfig):
+    """Tiny arrays still take the tuned kernels, and have exact bounds for compute-sanitizer."""
+    import cupy
+
+    from tests.support import tuned_paths
+
+    if not (pytestconfig.option.tiny or cupysim.installed()):
+        yield False
+        return
+    with tuned_paths(), cupy.cuda.using_allocator(None):
+        yield True
+
+
+@pytest.fixture(scope="session")
+def meter(tiny):
+    from bench.measure import Meter
+
+    return Meter(tiny)
+
+
+@pytest.fixture(scope="session")
+def machine():
+    import cupy
+    import torch
+
+    import cupyops
+
+    return {
+        "device": cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(),
+        "simulated": cupysim.installed(),
+        "versions": {
+            "CUDA driver": cupy.cuda.runtime.driverGetVersion(),
+            **{module.__name__: str(module.__version__) for module in (cupy, torch, cupyops)},
+        },
+    }
+
+
+@pytest.fixture
+def case(benchmark, machine, tiny, pytestconfig):
+    """Names the benchmark. It is recorded as soon as it ends, so a run that is cut short keeps its past."""
+    import cupy
+    import torch
+
+    def name(work, contender, targets=(), **facts):
+        benchmark.group = work
+        benchmark.extra_info.update(machine, tiny=tiny, contender=contender, targets=targets, **facts)
+
+    yield name
+    if pytestconfig.option.record and benchmark.stats and not benchmark.has_error:
+        stats = benchmark.stats.stats
+        line = {"work": benchmark.group, "seconds": stats.median, "quartiles": [stats.q1, stats.q3]}
+        with pytestconfig.option.record.open("a") as file:
+            print(json.dumps(line | benchmark.extra_info), file=file)
+    cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()

@@ -1,0 +1,94 @@
+"""Device time, host time and peak memory of a call. CuPy and torch share the default stream."""
+
+import math
+import statistics
+import time
+
+import cupy
+import torch
+
+import cupysim
+from bench.contenders import DEVICE
+
+_SECONDS = 0.1  # to spend on the rounds of one case
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 50
+_device_total = 0.0
+
+
+def device_clock():
+    """pytest-benchmark's timer. It advances only by the device time of the rounds of `Meter.run`."""
+    return _device_total
+
+
+class Meter:
+    def __init__(self, tiny):
+        self._tiny = tiny
+        self._ballast = torch.randn(1 << (8 if tiny else 28), device=DEVICE)
+        source = cupy.from_dlpack(self._ballast)
+        target = cupy.empty_like(source)
+        self._ballast_seconds = self._median(self._ballast.sum)
+        self.copy_bandwidth = 2 * source.nbytes / self._median(lambda: cupy.copyto(target, source))
+
+    def run(self, benchmark, call):
+        """Times a call that has run before, so that all that it needs is compiled."""
+        peak = peak_bytes(call)
+        host, wall = _back_to_back(call, 1 if self._tiny else _MIN_ROUNDS)
+        benchmark.extra_info.update(
+            peak_bytes=peak, host_seconds=host, wall_seconds=wall, copy_bandwidth=self.copy_bandwidth
+        )
+        lead = 1 if self._tiny else math.ceil(2 * host / self._ballast_seconds)
+
+        def one_round():
+            global _device_total
+            _device_total += self._device_seconds(call, lead)
+
+        rounds = min(max(round(_SECONDS / (wall + lead * self._ballast_seconds)), _MIN_ROUNDS), _MAX_ROUNDS)
+        benchmark.pedantic(one_round, rounds=1 if self._tiny else rounds)
+
+    def _median(self, call):
+        return statistics.median(self._device_seconds(call, 1) for _ in range(_MAX_ROUNDS))
+
+    def _device_seconds(self, call, lead):
+        """Reading the ballast `lead` times empties L2, and lets the host enqueue the call ahead of time."""
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        for _ in range(lead):
+            self._ballast.sum()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return cupy.cuda.get_elapsed_time(start, end) / 1000
+
+
+def _back_to_back(call, calls):
+    """The host's median time for a call, and the wall time for each until the device is done."""
+    cupy.cuda.runtime.deviceSynchronize()
+    host, start = [], time.perf_counter()
+    for _ in range(calls):
+        before = time.perf_counter()
+        call()
+        host.append(time.perf_counter() - before)
+    cupy.cuda.runtime.deviceSynchronize()
+    return statistics.median(host), (time.perf_counter() - start) / calls
+
+
+class _PoolPeak(cupy.cuda.MemoryHook):
+    used = peak = 0
+
+    def malloc_postprocess(self, mem_size, **_):
+        self.used += mem_size
+        self.peak = max(self.peak, self.used)
+
+    def free_postprocess(self, mem_size, **_):
+        self.used -= mem_size
+
+
+def peak_bytes(call):
+    """The most that the call holds at once in CuPy's pool and in torch's, its results included."""
+    on_gpu = not cupysim.installed()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc), _PoolPeak() as pool:
+        call()
+    return pool.peak + (torch.cuda.max_memory_allocated() - before if on_gpu else 0)

@@ -1,0 +1,118 @@
+"""The torch peers: each work as it is usually written, for eager mode and torch.compile alike."""
+
+import torch
+from torch.nn import functional as F
+
+CHUNK_ROWS = 4096
+
+
+def add(x1, x2):
+    return x1 + x2
+
+
+def gelu(x, approximate):
+    return F.gelu(x, approximate=approximate)
+
+
+def silu(x):
+    return F.silu(x)
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def swiglu_backward(grad, gate, up):
+    return torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)
+
+
+def sum(x, axis):
+    return x.sum(axis)
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def matmul(a, b):
+    return torch.bmm(a, b)
+
+
+def ema_update(target, online, momentum):
+    torch._foreach_lerp_(target, online, 1 - momentum)
+
+
+def gather_rows(table, indices, check):
+    return table.index_select(0, indices)
+
+
+def cosine_embedding_loss(x1, x2, target):
+    return F.cosine_embedding_loss(x1, x2, target)
+
+
+def byol_loss(prediction, target):
+    return (2 - 2 * (F.normalize(prediction) * F.normalize(target)).sum(-1)).mean()
+
+
+def triplet_margin_loss(anchor, positive, negative):
+    return F.triplet_margin_loss(anchor, positive, negative)
+
+
+def _nt_xent_share(z, first, count, temperature):
+    """What `count` of the unit rows, from `first` on, add to the mean."""
+    logits = z[first : first + count] / temperature @ z.T
+    columns = torch.arange(len(z), device=z.device)
+    rows = columns[first : first + count]
+    if torch.compiler.is_compiling():  # each mode's cheapest way to leave the diagonal out
+        logits = logits.masked_fill(rows[:, None] == columns, -torch.inf)
+    else:
+        logits.detach().diagonal(first).fill_(-torch.inf)
+    return F.cross_entropy(logits, (rows + len(z) // 2) % len(z)) * (len(rows) / len(z))
+
+
+def nt_xent_loss(z1, z2, temperature):
+    return _nt_xent_share(F.normalize(torch.cat([z1, z2])), 0, 2 * len(z1), temperature)
+
+
+def nt_xent_in_chunks(z1, z2, temperature):
+    """The value and both gradients. Each chunk of rows runs its backward pass at once, so none is redone."""
+    z = F.normalize(torch.cat([z1, z2]))
+    leaf, value = z.detach().requires_grad_(), 0
+    for first in range(0, len(z), CHUNK_ROWS):
+        share = _nt_xent_share(leaf, first, CHUNK_ROWS, temperature)
+        share.backward()
+        value += share.detach().float()
+    return value, *torch.autograd.grad(z, (z1, z2), leaf.grad)
+
+
+def info_nce_loss(query, key, negatives, temperature, in_batch_negatives):
+    q, k, n = map(F.normalize, (query, key, negatives))
+    logits = torch.cat([(q * k).sum(1, keepdim=True), q @ n.T], 1) / temperature
+    return F.cross_entropy(logits, torch.zeros(len(q), dtype=torch.int64, device=q.device))
+
+
+def clip_loss(image, text, logit_scale):
+    logits = logit_scale * F.normalize(image) @ F.normalize(text).T
+    labels = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
+
+
+def _standardised(*views):
+    return [F.batch_norm(z, None, None, training=True) for z in views]
+
+
+def _barlow_twins(diagonal, squared_norm, lambda_param):
+    return (1 - diagonal).square().sum() + lambda_param * (squared_norm - diagonal.square().sum())
+
+
+def barlow_twins_loss(z1, z2, lambda_param):
+    a, b = _standardised(z1, z2)
+    correlation = a.T @ (b / len(a))
+    return _barlow_twins(correlation.diagonal(), correlation.square().sum(), lambda_param)
+
+
+def barlow_twins_by_rows(z1, z2, lambda_param):
+    """The value and both gradients, on the N × N form."""
+    a, b = _standardised(z1, z2)
+    value = _barlow_twins((a * b).mean(0), ((a @ a.T) * (b @ b.T)).mean(), lambda_param)
+    return value, *torch.autograd.grad(value, (z1, z2))

@@ -1,0 +1,137 @@
+"""The commands of docs/performance.md, rehearsed on the simulator."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from bench import contenders, counts, gpu, plain_torch, report
+from bench.names import CHUNKED, COPY, CUPY, EAGER, OURS
+from bench.works import WORKS
+
+
+def python(*arguments, path=os.environ["PATH"]):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command,
+        cwd=gpu.ROOT,
+        env=os.environ | {"PATH": path, "PYTEST_XDIST_AUTO_NUM_WORKERS": "1"},
+        capture_output=True,
+        text=True,
+    )
+
+
+def sanitizer_on_the_path(folder, script):
+    folder.mkdir()
+    (folder / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "compute-sanitizer").chmod(0o755)
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+def test_the_gpu_command_runs_every_stage(tmp_path):
+    # It skips its own options, which come in pairs, and runs the program. Once is enough.
+    script = (
+        'echo "$2"; [ "$2" = racecheck ] && exit; while [ "${1#--}" != "$1" ]; do shift 2; done; exec "$@"'
+    )
+    path, out = sanitizer_on_the_path(tmp_path / "bin", script), tmp_path / "out"
+    choice = "test_pinned_masks or (nt_xent-1024 or sum-all) and bfloat16 and not torch"
+    result = python("-m", "bench.gpu", out, "--simulator", "--seconds", 3000, "-k", choice, path=path)
+    assert result.returncode == 0, [file.read_text() for file in out.glob("*.log")]
+    summary = (out / "summary.txt").read_text().splitlines()
+    assert [line.split()[:2] for line in summary] == [[f"{stage}:", "passed"] for stage in gpu.SHARES]
+    assert {"benchmarks.jsonl", "report.md", "ratios.png", "scaling.png"} < set(os.listdir(out))
+    assert len(os.listdir(out)) <= 8
+    assert "| sum-all bfloat16 | 0.95× copy | seconds |  | unmeasured |" in (out / "report.md").read_text()
+    assert all(word in (out / "sanitizer.log").read_text() for word in ("memcheck", " passed", "racecheck"))
+
+
+def test_the_gpu_command_keeps_its_deadline(tmp_path):
+    path = sanitizer_on_the_path(tmp_path / "bin", "trap '' INT; echo started; sleep 100")
+    start, out = time.monotonic(), tmp_path / "out"
+    result = python("-m", "bench.gpu", out, "--seconds", 2, "--stages", *gpu.SANITIZERS, path=path)
+    assert time.monotonic() - start < 50
+    assert (result.returncode, result.stdout.count("stopped at its deadline")) == (1, 2)
+    assert (out / "sanitizer.log").read_text() == "started\nstarted\n"
+
+
+def test_the_gpu_command_overwrites_nothing_and_says_what_it_leaves_out(tmp_path):
+    arguments = "-m", "bench.gpu", tmp_path, "--stages", "memcheck"
+    assert "compute-sanitizer is not on the PATH" in python(*arguments, path="").stdout
+    assert "must be an empty or a new folder" in python(*arguments).stderr
+
+
+def test_the_counts(tmp_path):
+    result = python("-m", "cupysim", "-m", "bench.counts", tmp_path)
+    assert result.returncode == 0, result.stderr
+    rows = {row.split()[1]: row for row in (tmp_path / "counts.md").read_text().splitlines()[4:]}
+    assert set(rows) == {work.name for work in counts.COUNTED}
+    assert rows["silu"].endswith("| 1 | 4 | 512 | 1,024 | 1.00 | 4.50 |")  # negate, exp, add, divide
+    assert (tmp_path / "counts.png").stat().st_size
+
+
+def test_the_chunked_peer_with_several_chunks(monkeypatch):
+    monkeypatch.setattr(plain_torch, "CHUNK_ROWS", 7)
+    work = WORKS[0]
+    tensors = contenders.inputs(work, "float32", (10, 4), "cpu")
+    chunked, whole = (contenders.prepare(work, contender, tensors)() for contender in (CHUNKED, EAGER))
+    torch.testing.assert_close(chunked, whole)
+
+
+def recorded(path, seconds, peak_bytes=100, device="a card", work="silu"):
+    """A run in which plain CuPy takes 3 s and a copy of the floor 1 s."""
+    common = {"work": work, "device": device, "simulated": False, "tiny": False, "versions": {}}
+    common |= {"peak_bytes": peak_bytes, "floor_bytes": 1e12, "copy_bandwidth": 1e12}
+    common["targets"] = [[0.9, [COPY], "seconds"], [2, [CUPY, EAGER], "seconds"], [1, [EAGER], "seconds"]]
+    lines = [
+        {**common, "contender": contender, "seconds": median, "quartiles": [0.95 * median, 1.05 * median]}
+        for contender, median in [(OURS, seconds), (CUPY, 3)]
+    ]
+    path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdicts"),
+    [
+        (1, ["1.00 | met", "3.00 | met by the rivals that ran", " | unmeasured"]),
+        (2, ["0.50 | **missed**", "1.50 | **missed**", " | unmeasured"]),
+    ],
+)
+def test_the_verdicts_also_without_matplotlib(tmp_path, monkeypatch, seconds, verdicts):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    report.main([recorded(tmp_path / "run", seconds)])
+    rows = [row for row in (tmp_path / "report.md").read_text().splitlines() if "| seconds |" in row]
+    assert [row.partition("| seconds | ")[2].removesuffix(" |") for row in rows] == verdicts
+    assert not list(tmp_path.glob("*.png"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"seconds": 0.5}, None),
+        ({"seconds": 1.08}, None),  # within the spread
+        ({"seconds": 1.2}, "silu, cupyops: seconds rose from 1 to 1.2"),
+        ({"seconds": 1, "peak_bytes": 200}, "peak_bytes rose from 100 to 200"),
+        ({"seconds": 1, "device": "another card"}, "differ in device"),
+        ({"seconds": 1, "work": "gelu"}, "no case in common"),
+    ],
+)
+def test_a_regression_fails_the_comparison(tmp_path, changes, complaint):
+    arguments = [recorded(tmp_path / "new", **changes), "--baseline", recorded(tmp_path / "old", 1)]
+    if complaint is None:
+        assert report.main(arguments) is None
+    else:
+        with pytest.raises(SystemExit, match=complaint):
+            report.main(arguments)
+
+
+@pytest.mark.parametrize("text", ["", "{", '{"benchmarks": []}', "[1]"])
+def test_a_file_that_is_no_run(tmp_path, capsys, text):
+    (tmp_path / "run").write_text(text)
+    with pytest.raises(SystemExit):
+        report.main([str(tmp_path / "run")])
+    assert "is no recorded run" in capsys.readouterr().err

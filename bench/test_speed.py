@@ -1,0 +1,156 @@
+"""Every benchmark. They run in this order, the most important first."""
+
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from functools import cache, partial
+
+import cupy
+import numpy as np
+import pytest
+import torch
+
+import cupyops as ops
+import cupysim
+from bench import contenders
+from bench.measure import device_clock
+from bench.names import COMPILED, CUPY, EAGER, OURS, OURS_BY_CUBLAS
+from bench.works import SMALL_CALL, TINY, WORKS
+from cupyops._core import tuning
+from tests.table import OPS, usual_type
+
+pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")
+on_the_device_clock = pytest.mark.benchmark(timer=device_clock)
+
+# A check against gross faults, such as rows left unwritten. Accuracy is the business of tests/.
+LARGEST_ERROR = 0.02
+OP_SHAPE, CHECKED_ROWS = (8192, 4096), 64
+
+
+def parameter(subject, *words):
+    """The last word is the contender."""
+    marks = pytest.mark.ours if words[-1].startswith(OURS) else ()
+    return pytest.param(subject, *words[1:], id="-".join(words), marks=marks)
+
+
+def each_work(needed):
+    """The cases that a target needs, or the others, among which the slow torch.compile comes last."""
+    cases = [
+        (work, dtype, contender)
+        for dtype in ("bfloat16", "float32")
+        for work in WORKS
+        if dtype in work.types
+        for contender in contenders.contenders(work, dtype)
+        if needed == (contender.startswith(OURS) or any(contender in t.rivals for t in work.targets))
+    ]
+    cases.sort(key=lambda case: not needed and case[2] == COMPILED)
+    return pytest.mark.parametrize(
+        ("work", "dtype", "contender"), [parameter(work, work.name, *rest) for work, *rest in cases]
+    )
+
+
+@pytest.fixture
+def time_work(benchmark, case, meter, tiny):
+    def run(work, dtype, contender):
+        size = tuple(map(min, work.size, work.tiny)) if tiny else work.size
+        tensors = contenders.inputs(work, dtype, size)
+        expected = contenders.expected(work, tensors)
+        call = contenders.prepare(work, contender, tensors)
+        results = call()
+        error, floor = contenders.largest_error(results, expected), contenders.floor_bytes(tensors, results)
+        # A peer may add in 16 bits. Its error is recorded, and float32 shows that it does the same work.
+        assert error <= LARGEST_ERROR or (dtype != "float32" and not contender.startswith(OURS))
+        del results, expected
+        facts = {"error": error, "floor_bytes": floor, "series": work.series, "rows": work.size[0]}
+        case(f"{work.name} {dtype}", contender, work.targets, **facts)
+        meter.run(benchmark, call)
+
+    def run_if_it_fits(work, dtype, contender):
+        try:
+            with tuning.override(pairs_tiles=contender != OURS_BY_CUBLAS):
+                run(work, dtype, contender)
+        except (torch.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
+            pytest.skip("this, or the check of its result, does not fit on the card")
+
+    return run_if_it_fits
+
+
+@on_the_device_clock
+@each_work(needed=True)
+def test_target(time_work, work, dtype, contender):
+    time_work(work, dtype, contender)
+
+
+SMALL_CALLS = {
+    "add": lambda x: ops.add(x, x),
+    "gelu": ops.gelu,
+    "sum": ops.sum,
+    "softmax": ops.softmax,
+    "byol_loss": lambda x: ops.byol_loss(x, x),
+}
+
+
+@pytest.mark.benchmark(max_time=0.2)
+@pytest.mark.parametrize("contender", [OURS, CUPY])
+@pytest.mark.parametrize("name", SMALL_CALLS)
+def test_host_time(benchmark, case, name, contender):
+    """Against cupy.add, whatever the call. The host's time is real on the simulator too."""
+    case(f"host time of {name}", contender, [SMALL_CALL] if name in ("add", "gelu") else [], on_host=True)
+    x = cupy.zeros((32, 32), "f4")
+    call = partial(SMALL_CALLS[name], x) if contender == OURS else partial(cupy.add, x, x)
+    with (
+        tuning.override(**asdict(tuning.Tuning())),  # whatever the fixture `tiny` has changed
+        cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc),
+        cupysim.trace(execute=False) if cupysim.installed() else nullcontext(),
+    ):
+        call()
+        benchmark(call)
+
+
+def namesakes(op):
+    """Each contender's function. A peer takes part if it has an elementwise function of the same name."""
+    found = {OURS: op.function}
+    if op.elementwise and not op.options and not op.name.endswith("_backward") and op.name != "prelu":
+        in_torch = getattr(torch.nn.functional, op.name, None) or getattr(torch, op.name, None)
+        found |= {CUPY: getattr(cupy, op.name, None), EAGER: torch.eq if op.name == "equal" else in_torch}
+    return {contender: function for contender, function in found.items() if function}
+
+
+@cache
+def op_input(make, position, shape, dtype):
+    """Most records share their makers, and the host is slow to draw so many numbers."""
+    x = np.asarray(make(np.random.default_rng(position), shape))
+    x = x if x.dtype != np.float64 else x > 0 if dtype.kind == "b" else x.astype(dtype)
+    return torch.as_tensor(x, device=contenders.DEVICE)
+
+
+@on_the_device_clock
+@pytest.mark.parametrize(
+    ("op", "contender"), [parameter(op, op.id, contender) for op in OPS for contender in namesakes(op)]
+)
+def test_op(benchmark, case, meter, tiny, op, contender):
+    """Each record of the tests' table, checked on a few rows of the same width."""
+    (rows, width), dtype = (24, TINY[1]) if tiny else OP_SHAPE, usual_type(op)
+    if contender == OURS:
+        few = op.inputs((min(rows, CHECKED_ROWS), width), dtype)
+        results = op({name: cupy.asarray(x) for name, x in few.items()})
+        expected = [torch.tensor(x.astype(np.float32), device=contenders.DEVICE) for x in op.expected(few)]
+        assert contenders.largest_error(results, expected) <= LARGEST_ERROR
+
+    mask_sizes = {"shape": (rows, width), "batch": rows}
+    op = replace(op, options={name: mask_sizes.get(name, value) for name, value in op.options.items()})
+    arrays = {
+        name: op_input(make, i, (rows, width), dtype) for i, (name, make) in enumerate(op.arrays.items())
+    }
+    if contender != EAGER:
+        arrays = {name: cupy.from_dlpack(x.clone() if name in op.writes else x) for name, x in arrays.items()}
+    call = partial(op, arrays) if contender == OURS else partial(namesakes(op)[contender], *arrays.values())
+    floor = contenders.floor_bytes(arrays, call())
+    touches_all = op.name not in ("fill", "enqueue", "gather_rows_backward")
+    case(f"op {op.id}", contender, floor_bytes=floor if touches_all else None)
+    meter.run(benchmark, call)
+
+
+@on_the_device_clock
+@each_work(needed=False)
+def test_other_peer(time_work, work, dtype, contender):
+    time_work(work, dtype, contender)
