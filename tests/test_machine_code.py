@@ -13,7 +13,12 @@ from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine
 LOAD, STORE = r"LDG\.E\.128", r"STG\.E\.128"
 triplet = ops.value_and_grad(ops.triplet_margin_loss)
 
-# For each kernel, a call on a (64, 64) array that launches it first, and the accesses that it must have.
+
+def long_row(x, size):
+    return device(np.ones(size // x.itemsize), x.dtype)
+
+
+# For each kernel, a call on a (64, 64) array that launches it, and the accesses that it must have.
 FAMILIES = {
     "map_rows": (lambda x: ops.geglu_backward(x, x, x), [LOAD, STORE]),
     "map_rows_broadcast": (lambda x: ops.clamp(x, x[0], x[:, :1]), [LOAD, STORE]),
@@ -25,21 +30,16 @@ FAMILIES = {
     "rows_softmax": (lambda x: ops.softmax_backward(x, x), [LOAD, STORE]),
     "rows_triplet": (lambda x: triplet(x, x, x, swap=True), [LOAD, STORE]),
     "rows_ragged": (lambda x: triplet(*[x[:, 1:]] * 3), [LOAD, STORE]),
-    "rows_looped": (
-        lambda x: triplet(*[ops.copy(cupy.broadcast_to(x, (5, 64, 64))).ravel()] * 3),
-        [LOAD, STORE],
-    ),
+    "rows_looped": (lambda x: triplet(*[long_row(x, 80 << 10)] * 3), [LOAD, STORE]),
+    "rows_pieces": (lambda x: triplet(*[long_row(x, 160 << 10)] * 3), [LOAD]),
     "rows_strided": (lambda x: ops.softmax(x, 0), []),
 }
 
 
-def kernel_of(call, dtype, family=""):
-    x = device(np.ones((64, 64)), dtype)
+def kernels_of(call, dtype):
     with tuned_paths(), launched_kernels() as kernels:
-        call(x)
-    return next(
-        kernel for kernel in kernels if family.startswith(kernel.expression.split("<")[0]) or not family
-    )
+        call(device(np.ones((64, 64)), dtype))
+    return kernels
 
 
 def cases():
@@ -56,10 +56,12 @@ def cases():
 @pytest.mark.parametrize(("family", "dtype", "architecture"), list(cases()))
 def test_family(family, dtype, architecture):
     call, accesses = FAMILIES[family]
-    code = machine_code(kernel_of(call, dtype, family), architecture)
-    assert all(map(code.count, accesses))
+    kernels = kernels_of(call, dtype)
+    assert family.startswith(kernels[0].expression.split("<")[0])
+    codes = [machine_code(kernel, architecture) for kernel in kernels]
+    assert all(map(codes[0].count, accesses))
     if architecture in SPILL_FREE:
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0)
+        assert not any(code.spilled_bytes or code.count("LDL|STL") for code in codes)
 
 
 @each_op_and_type(
@@ -74,13 +76,13 @@ def test_no_op_spills(op, dtype):
 
 def test_a_broadcast_divides_no_integers():
     """A GPU has no integer divider: it converts to float and takes a reciprocal, or calls a subroutine."""
-    kernel = kernel_of(lambda x: ops.add(x.reshape(4, 16, 64), x[0, :16, None]), float32)
+    (kernel,) = kernels_of(lambda x: ops.add(x.reshape(4, 16, 64), x[0, :16, None]), float32)
     assert machine_code(kernel, 90).count("I2F|MUFU|CALL") == 0
 
 
 @pytest.mark.parametrize("function", [ops.gelu, ops.silu])
 def test_bfloat16_activations_fit_the_instruction_budget(function):
     """At 3 TB/s an H100 has time for 45 instructions an element. This counts addressing too."""
-    code = machine_code(kernel_of(function, bfloat16), 90)
+    code = machine_code(*kernels_of(function, bfloat16), 90)
     assert len(code.instructions) / (8 * tuning.TUNING.map_packs_per_thread) <= 30
     assert code.count("LDG") == code.count(LOAD) and code.count("STG") == code.count(STORE)

@@ -26,7 +26,7 @@ from .tuning import TUNING, plan_cache
 
 _MAX_THREADS = 512  # kMaxRowThreads
 _PACKS_PER_THREAD = 4  # of each input; with more, triplet loss spills
-_SCALARS_PER_THREAD = 8
+_SCALAR_BYTES_PER_THREAD = 32  # of each input, in the compute type, where the row is not dense
 _STATS_VALUES = 4
 _INPUTS, _OUTPUTS, _SLOTS = range(3), range(3, 6), 9  # enum Slot
 
@@ -58,7 +58,7 @@ def plan_rows(
 
     dense = [slot for slot in lines if row.strides[slot] == 1]
     items = PACK_BYTES // max(dtype.itemsize for dtype in inputs) if dense else 1
-    per_thread = _PACKS_PER_THREAD if dense else _SCALARS_PER_THREAD
+    per_thread = _PACKS_PER_THREAD if dense else _SCALAR_BYTES_PER_THREAD // compute.itemsize
     aligned = {slot for slot in dense if lines[slot].packs_align(items, stride_words(outer, slot))}
     ragged = items > 1 and (row.size % items != 0 or len(aligned) < len(lines))
 
