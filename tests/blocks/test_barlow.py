@@ -177,8 +177,9 @@ def test_a_wide_projector_needs_no_width_by_width_matrix(dtype):
     rows, width = 2048, 8192
     trace = traced((rows, width), dtype, ops.value_and_grad(ops.barlow_twins_loss))
     assert sum(launch.flops for launch in trace.launches) == 8 * rows**2 * width
-    gradients = 2 * rows * width * dtype.itemsize
-    assert trace.peak_bytes - gradients < width**2 * dtype.itemsize * 1.2
+    # Two gradients, two standardised views and one float32 product; two n × n matrices; the statistics.
+    held = rows * width * (4 * dtype.itemsize + 4) + 2 * rows**2 * dtype.itemsize
+    assert trace.peak_bytes <= held + (2 << 20)
     assert trace.syncs == 0
     wider = traced((rows, 10 * width), dtype, ops.value_and_grad(ops.barlow_twins_loss))
     assert wider.peak_bytes <= 10 * trace.peak_bytes
