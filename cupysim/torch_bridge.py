@@ -103,28 +103,26 @@ def _from_dlpack(capsule: object) -> Tensor:
 
 def _index(device: torch.device | str | int | None) -> int:
     """The device "cpu" stands for the current one."""
-    index = torch.device(device).index if isinstance(device, torch.device | str) else device
-    return cupy.cuda.runtime.getDevice() if index is None else index
+    if isinstance(device, torch.device | str):
+        named = torch.device(device)
+        if named.type not in ("cuda", "cpu"):
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        device = named.index
+    return cupy.cuda.runtime.getDevice() if device is None else device
 
 
 class _Stream(torch.Stream):
     """torch.cuda.Stream. Its `device` is "cpu", where the tensors of its simulated device are."""
 
-    index: int
+    device = torch.device("cpu")
     inner: cupy.cuda.Stream
 
     def __new__(cls, device: Any = None, priority: int = 0, *, default: bool = False) -> "_Stream":
-        stream = super().__new__(cls, device="cpu")
-        stream.index = _index(device)
-        with cupy.cuda.Device(stream.index):
-            stream.inner = cupy.cuda.Stream(null=default, non_blocking=True, priority=priority)
+        with _Device(device) as owner:
+            inner = cupy.cuda.Stream(null=default, non_blocking=True, priority=priority)
+        stream = super().__new__(cls, stream_id=inner.ptr, device_index=owner.id, device_type=0)
+        stream.inner = inner
         return stream
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Stream) and (self.index, self.inner) == (other.index, other.inner)
-
-    def __hash__(self) -> int:
-        return self.cuda_stream
 
     @property
     def cuda_stream(self) -> int:
@@ -157,13 +155,13 @@ def _current_stream(device: Any = None) -> _Stream:
 
 
 def _set_stream(stream: _Stream) -> None:
-    cupy.cuda.runtime.setDevice(stream.index)
-    _current.by_device[stream.index] = stream
+    cupy.cuda.runtime.setDevice(stream.device_index)
+    _current.by_device[stream.device_index] = stream
 
 
 @contextlib.contextmanager
 def _stream(stream: _Stream) -> Iterator[None]:
-    with cupy.cuda.Device(stream.index):
+    with cupy.cuda.Device(stream.device_index):
         previous = _current_stream()
         _set_stream(stream)
         try:
@@ -197,6 +195,7 @@ _ANSWERS: dict[object, dict[str, object]] = {
         "current_stream": _current_stream,
         "default_stream": _default_stream,
         "device": _Device,
+        "is_available": lambda: False,  # a real GPU's tensors would be out of the simulator's reach
         "set_device": lambda device: cupy.cuda.runtime.setDevice(_index(device)),
         "set_stream": _set_stream,
         "stream": _stream,

@@ -65,10 +65,8 @@ def _run_token_mask(
 def _empty_token_mask(
     batch: int, length: int, ratio: float, seed: object, offset: object, prefix: int, device: Any
 ) -> tuple[Tensor, ...]:
-    kept, device = (
-        arrays._kept_tokens(length, ratio, prefix),
-        named_device(_index("random_token_mask", device)),
-    )
+    kept = arrays._kept_tokens(length, Call("random_token_mask").finite("mask_ratio", ratio, 0, 1), prefix)
+    device = named_device(_index("random_token_mask", device))
     counts = kept, length - kept, length
     return tuple(torch.empty((batch, count), dtype=torch.int64, device=device) for count in counts)
 
@@ -134,7 +132,7 @@ def random_token_mask(
     return _random_token_mask(
         call.integer("batch", batch, 0),
         call.integer("length", length, 0),
-        call.finite("mask_ratio", mask_ratio, 0, 1),
+        call.real("mask_ratio", mask_ratio),
         _words(call, "seed", seed),
         _words(call, "offset", offset),
         call.integer("num_prefix", num_prefix, 0, length),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _ema, _queue
 from .._core import ema
-from .._core.call import Real
+from .._core.call import Call, Real
 from . import _distributed
 from ._bridge import CUPY_TYPES, all_to_cupy, device_of, to_cupy
 from ._checks import TorchCall
@@ -22,6 +22,7 @@ Model: TypeAlias = Tensor | Iterable[Tensor] | torch.nn.Module
 
 
 def _run_ema(target: list[Tensor], online: list[Tensor], momentum: float) -> None:
+    Call("ema_update").finite("momentum", momentum, 0, 1)
     with Scope(device_of("ema_update", "target[0]", target[0])):
         if len(target) == len(online) and _update_by_address(target + online, momentum):
             return
@@ -82,12 +83,11 @@ def ema_update(*, target: Model, online: Model, momentum: Real) -> None:
     whose buffers it leaves alone. Keep the targets in float32: a 16-bit average stalls, and warns.
     """
     call = TorchCall("ema_update")
-    momentum = call.finite("momentum", momentum, 0, 1)
     targets, onlines = _tensors(call, "target", target), _tensors(call, "online", online)
     if not targets:
         raise ValueError(call.message("target", "hold a tensor", "none (was it a generator, used up?)"))
     with torch.no_grad():
-        _ema_update(targets, onlines, momentum)
+        _ema_update(targets, onlines, call.real("momentum", momentum))
 
 
 def enqueue(queue: Tensor, keys: Tensor, position: int, *, group: "ProcessGroup | None" = None) -> int:

@@ -1,12 +1,10 @@
 """Tensors on the device under test, and the op table's records as calls of cupyops.torch."""
 
-import inspect
-
-import cupy
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import cupyops.torch as layer
 import cupysim
@@ -45,10 +43,6 @@ def normal(*shape, dtype=torch.float32, seed=0, grad=False):
     return on_device(values.to(dtype)).requires_grad_(grad)
 
 
-def last_device():
-    return min(cupy.cuda.runtime.getDeviceCount(), 2) - 1
-
-
 def learnt(op, name, x):
     return op.function in DIFFERENTIABLE and x.is_floating_point() and name != "target"
 
@@ -77,11 +71,7 @@ def gradients(result, tensors, grad=None):
     return torch.autograd.grad(result, leaves, torch.ones_like(result) if grad is None else grad)
 
 
-def has_parameter(op, name):
-    return name in inspect.signature(getattr(layer, op.name)).parameters
-
-
-RECORDS = [op for op in OPS if op.name in layer.__all__]
+RECORDS = sorted((op for op in OPS if op.name in layer.__all__), key=lambda op: op.waits)
 FIRST_RECORDS = list({op.name: op for op in reversed(RECORDS)}.values())[::-1]
 
 
@@ -100,6 +90,12 @@ def is_differentiable(op):
     return op.function in DIFFERENTIABLE
 
 
+def both_passes(op, tensors, **more):
+    results = call(op, tensors, **more)
+    found = (*results, *gradients(results[0], tensors)) if is_differentiable(op) else results
+    return [x.detach() for x in found]
+
+
 class Recorded(TorchDispatchMode):
     """Lists the custom ops that run, with their arguments."""
 
@@ -111,3 +107,14 @@ class Recorded(TorchDispatchMode):
         if operator.namespace == "cupyops":
             self.calls.append((operator, arguments))
         return operator(*arguments, **keywords or {})
+
+
+def opcheck(recorded, checks):
+    """Backward ops get no gradients of their own. They are traced as part of their forward ops."""
+    for operator, arguments in recorded.calls:
+        if "_backward" not in operator.name():
+            torch.library.opcheck(operator, arguments, test_utils=checks)
+        elif "test_aot_dispatch_dynamic" not in checks:
+            torch.library.opcheck(
+                operator, tree_map_only(torch.Tensor, torch.detach, arguments), test_utils=checks
+            )

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 import cupyops
 import cupyops.torch as layer
@@ -18,12 +17,14 @@ from tests.torch_layer.tensors import (
     FIRST_RECORDS,
     Recorded,
     array,
+    both_passes,
     call,
     each_record,
     gradients,
     is_differentiable,
     normal,
     on_device,
+    opcheck,
     tensors_for,
 )
 
@@ -92,20 +93,19 @@ def test_gradcheck(op):
 
 
 @each_record()
-def test_opcheck(op):
-    tensors = tensors_for(op)
+@pytest.mark.parametrize(
+    "checks",
+    [
+        pytest.param(("test_schema", "test_autograd_registration", "test_faketensor"), id="registration"),
+        # In the usual run test_compile.py traces all ops at once.
+        pytest.param(("test_aot_dispatch_dynamic",), id="tracing", marks=pytest.mark.full),
+    ],
+)
+def test_opcheck(op, checks):
     with Recorded() as recorded:
-        result = call(op, tensors)[0]
-        if is_differentiable(op):
-            gradients(result, tensors)
-    (forward, arguments), *backward = recorded.calls
-    assert len(backward) == is_differentiable(op)
-    torch.library.opcheck(forward, arguments)
-    for operator, arguments in backward:
-        checks = ("test_schema", "test_faketensor")  # the forward op's check has traced it
-        torch.library.opcheck(
-            operator, tree_map_only(torch.Tensor, torch.detach, arguments), test_utils=checks
-        )
+        both_passes(op, tensors_for(op))
+    assert len(recorded.calls) == 1 + is_differentiable(op)
+    opcheck(recorded, checks)
 
 
 @each_record(lambda op: op.arrays)
@@ -118,28 +118,22 @@ def test_strided_tensors_give_the_results_that_were_promised(op, layout):
         view = values.T.contiguous().T if layout == "transposed" else values.repeat(1, 2)[:, x.shape[1] :]
         return view.requires_grad_(x.requires_grad)
 
-    dense = tensors_for(op)
-    strided = {name: restrided(x) for name, x in tensors_for(op).items()}
     with Recorded() as recorded:
-        outcomes = [call(op, tensors) for tensors in (strided, dense)]
-        if is_differentiable(op):
-            outcomes = [(*x, *gradients(x[0], t)) for x, t in zip(outcomes, (strided, dense), strict=True)]
-    for got, expected in zip(*outcomes, strict=True):
+        results = both_passes(op, {name: restrided(x) for name, x in tensors_for(op).items()})
+    for got, expected in zip(results, both_passes(op, tensors_for(op)), strict=True):
         accuracy.normwise(array(got), widened(array(expected)))
-    for operator, arguments in recorded.calls[::2]:
-        detached = tree_map_only(torch.Tensor, torch.detach, arguments)
-        torch.library.opcheck(operator, detached, test_utils="test_faketensor")
+    opcheck(recorded, ("test_faketensor",))
 
 
 @each_record(lambda op: op.arrays and op.takes_empty and op.name not in ("prelu", "gather_rows"))
 def test_no_rows(op):
     tensors = tensors_for(op, (0, 24))
     inputs = {name: array(x) for name, x in tensors.items()}
-    (result,) = call(op, tensors)
+    with Recorded() as recorded:
+        result, *found = both_passes(op, tensors)
     op.verify([array(result)], inputs)
-    if is_differentiable(op):
-        shapes = [x.shape for x in tensors.values() if x.requires_grad]
-        assert [g.shape for g in gradients(result, tensors)] == shapes
+    assert [g.shape for g in found] == [x.shape for x in tensors.values() if x.requires_grad]
+    opcheck(recorded, ("test_faketensor",))
 
 
 @pytest.mark.sim

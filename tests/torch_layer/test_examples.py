@@ -1,0 +1,62 @@
+"""The examples run, and the two that train learn."""
+
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+
+import cupysim
+from tests.process import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+def accuracies(output):
+    return [float(number) for number in re.findall(r"accuracy \w+: ([\d.]+)%", output)]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run_here(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_here
+
+
+def test_simclr_lowers_its_loss(run):
+    output = run("simclr.py", "--steps", "15", "--batch", "32")
+    first, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert last < first - 0.5
+
+
+@pytest.mark.slow
+def test_simclr_beats_raw_pixels(run):
+    assert accuracies(run("simclr.py"))[1] > 85.8
+
+
+def moco(*arguments):
+    """Its output and the number of ranks. NCCL needs a GPU for each."""
+    ranks = 2 if cupysim.installed() else min(torch.cuda.device_count(), 2)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    program = [*(["-m", "cupysim"] if cupysim.installed() else []), EXAMPLES / "moco.py", *arguments]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return python(*torchrun, f"--nproc-per-node={ranks}", *program, simulate=False, **loopback).stdout, ranks
+
+
+def test_moco_runs_under_torchrun_and_queues_the_keys_of_all_ranks():
+    output, ranks = moco("--steps", "3", "--batch", "16", "--queue", "80")
+    assert re.search(rf"step 2: loss \d\.\d+, queue at {3 * 16 * ranks % 80}\n", output)
+
+
+@pytest.mark.slow
+def test_moco_learns():
+    before, after = accuracies(moco()[0])
+    assert after > before + 2
+
+
+def test_host_time_prints_its_table(run):
+    assert re.search(r"^nt_xent_loss( +\d+){3}$", run("host_time.py", "--rounds", "1"), re.MULTILINE)

@@ -1,0 +1,90 @@
+"""What only a GPU can show: work that is really asynchronous, torch's caching allocator, and CUDA graphs."""
+
+import cupy
+import pytest
+import torch
+
+import cupyops.torch as layer
+from tests.torch_layer.tensors import (
+    both_passes,
+    each_record,
+    normal,
+    tensors_for,
+)
+
+pytestmark = pytest.mark.gpu
+
+SLOW_CYCLES = 400_000_000  # about a fifth of a second
+CALL_CUBLAS = {
+    *("nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss"),
+    *("barlow_twins_loss", "cross_correlation"),
+}
+
+
+def blank(op):
+    return {name: torch.zeros_like(x, requires_grad=x.requires_grad) for name, x in tensors_for(op).items()}
+
+
+@torch.no_grad()
+def fill(tensors, values):
+    for name, x in tensors.items():
+        x.copy_(values[name])
+
+
+@each_record(lambda op: not op.waits)
+def test_a_side_stream_behind_slow_work(op):
+    """The inputs are zero until the slow work ends, so a launch on any other stream reads zeros."""
+    expected, values, stream = both_passes(op, tensors_for(op)), tensors_for(op), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        both_passes(op, tensors_for(op))  # what is done once for a stream, such as a cudaMalloc, may wait
+        tensors = blank(op)
+        fill(blank(op), values)
+        torch.cuda._sleep(SLOW_CYCLES)
+        fill(tensors, values)
+        results = both_passes(op, tensors)
+        assert not stream.query(), "the host waited"
+    stream.synchronize()
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+@each_record(lambda op: op.name not in CALL_CUBLAS and not op.waits)
+def test_a_cuda_graph_replays_both_passes_on_new_values(op):
+    expected = both_passes(op, tensors_for(op))  # compiles, too
+    tensors, graph = blank(op), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = both_passes(op, tensors)
+    fill(tensors, tensors_for(op))
+    graph.replay()
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_inductors_cuda_graphs_go_around_cublas():
+    def loss(a, b):
+        return layer.nt_xent_loss(layer.silu(a), b) + layer.byol_loss(a, b)
+
+    compiled = torch.compile(loss, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):  # to warm up, to record, and twice to replay
+        a, b = normal(64, 32, seed=seed, grad=True), normal(64, 32, seed=9)
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(*(torch.autograd.grad(f(a, b), a) for f in (compiled, loss)))
+
+
+def test_memory_is_torchs_and_linear_in_the_rows():
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    z1, z2 = (normal(16384, 128, seed=seed, grad=True) for seed in range(2))
+    cupys, torchs = pool.total_bytes(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    layer.nt_xent_loss(z1, z2).backward()
+    assert pool.total_bytes() <= cupys
+    assert 2 * z1.nbytes < torch.cuda.max_memory_allocated() - torchs <= (256 << 20) + 2 * 20 * z1.numel()
+
+
+@each_record()
+def test_tensors_on_a_second_gpu(op):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    results = both_passes(op, tensors_for(op, index=1), **({} if op.arrays else {"device": 1}))
+    assert ({x.get_device() for x in results}, torch.cuda.current_device()) == ({1}, 0)
+    torch.testing.assert_close(results, both_passes(op, tensors_for(op)), check_device=False)
