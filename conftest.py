@@ -27,9 +27,7 @@ def pytest_report_header():
     import cupy
 
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    return (
-        f"device: {name} ({'simulated, no GPU' if cupysim.installed() else 'a GPU'}), CuPy {cupy.__version__}"
-    )
+    return f"device: {name}, {'no' if cupysim.installed() else 'a'} GPU, CuPy {cupy.__version__}"
 
 
 def pytest_runtest_setup(item):

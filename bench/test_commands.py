@@ -16,10 +16,12 @@ from bench.works import WORKS
 
 def python(*arguments, path=os.environ["PATH"]):
     command = [sys.executable, *map(str, arguments)]
+    # pytest-benchmark measures nothing in what it takes for a worker.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     return subprocess.run(
         command,
         cwd=gpu.ROOT,
-        env=os.environ | {"PATH": path, "PYTEST_XDIST_AUTO_NUM_WORKERS": "1"},
+        env=inherited | {"PATH": path, "PYTEST_XDIST_AUTO_NUM_WORKERS": "1"},
         capture_output=True,
         text=True,
     )
