@@ -7,6 +7,7 @@
 namespace cupyops {
 
 constexpr int kFinishThreads = 256, kMaxSweeps = 4;
+constexpr int kPiecesInFlight = 4;  // a few queries against a long queue leave over a hundred
 
 // The rows of `sums` from `start` on hold the sums of some rows of the table, once for each piece.
 struct Summed {
@@ -45,9 +46,16 @@ __global__ void __launch_bounds__(kFinishThreads, 3)  // left to guess, ptxas ai
     for (const Summed& sweep : walk.sweeps) {
       if (!sweep.rows.has(row)) continue;
       const C* part = sums + (sweep.start + row - sweep.rows.first) * table.pitch + column;
-#pragma unroll 8
-      for (int piece = 0; piece < int(sweep.pieces); ++piece, part += sweep.rows.size() * table.pitch) {
-        g = g + bit_cast<Values<C, N>>(Pack<C>::load(part));
+      const i64 piece_stride = sweep.rows.size() * table.pitch;
+#pragma unroll 1
+      for (int left = sweep.pieces; left > 0; left -= kPiecesInFlight) {
+        Pack<C> packs[kPiecesInFlight] = {};
+#pragma unroll
+        for (int k = 0; k < kPiecesInFlight; ++k, part += piece_stride) {
+          if (k < left) packs[k] = Pack<C>::load(part);
+        }
+#pragma unroll
+        for (const Pack<C>& pack : packs) g = g + bit_cast<Values<C, N>>(pack);
       }
     }
     const auto x = Pack<T, N>::load(rows + row * table.pitch + column);

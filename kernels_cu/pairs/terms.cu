@@ -5,7 +5,7 @@
 
 namespace cupyops {
 
-constexpr int kTermThreads = 256, kTotalThreads = 512;
+constexpr int kTermThreads = 256, kTotalThreads = 512, kTermsInFlight = 4;
 
 struct TermWalk {
   Table table;
@@ -70,19 +70,29 @@ __global__ void __launch_bounds__(kTotalThreads)
     total_terms(const __grid_constant__ TotalWalk walk, const Term<C, Weights>* __restrict__ terms,
                 Facts<C> facts, void* grad, C host_grad, C* value, void* by_scale, void* by_bias) {
   const Table& table = walk.table;
-  const auto incoming = [&](int term) { return grad ? walk.grad.read<C>(grad, term) : host_grad; };
+  // Calls use(i, term, its incoming gradient). A lone block waits for each load unless several are in flight.
+  const auto for_own_terms = [&](auto use) {
+    for (int first = threadIdx.x; first < table.terms; first += kTermsInFlight * kTotalThreads) {
+      Term<C, Weights> loaded[kTermsInFlight];
+#pragma unroll
+      for (int k = 0; k < kTermsInFlight; ++k)
+        loaded[k] = terms[min(first + k * kTotalThreads, int(table.terms) - 1)];
+#pragma unroll
+      for (int k = 0; k < kTermsInFlight; ++k) {
+        const int i = first + k * kTotalThreads;
+        if (i < table.terms) use(i, loaded[k], grad ? walk.grad.read<C>(grad, i) : host_grad);
+      }
+    }
+  };
 
   struct Totals {
     Values<double, 4> sums;
     C bound;
   } totals{};
-#pragma unroll 4
-  for (int i = threadIdx.x; i < table.terms; i += kTotalThreads) {
-    const auto term = terms[i];
-    const C g = incoming(i);
+  for_own_terms([&](int, const auto& term, C g) {
     totals = {totals.sums + Values<double, 4>{term.value, term.counted, g * term.by_scale, g * term.by_bias},
               fmax(totals.bound, fabs(g) * term.bound)};
-  }
+  });
   totals = walk.team.reduce(totals, [](const Totals& a, const Totals& b) {
     return Totals{a.sums + b.sums, fmax(a.bound, b.bound)};
   });
@@ -97,17 +107,15 @@ __global__ void __launch_bounds__(kTotalThreads)
     facts.gradient_factor() = scale * share / boost;
   }
   if (!walk.weigh) return;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < table.terms; i += kTotalThreads) {
-    const auto term = terms[i];
+  for_own_terms([&](int i, const auto& term, C incoming) {
     const int row = table.row_of(i);
-    const C g = incoming(i) * boost;
+    const C g = incoming * boost;
     facts.at(table, facts.kPull, row) = g * term.pull;
 #pragma unroll
     for (int k = 0; k < Weights; ++k) {
       facts.at(table, facts.kWeights + k, row) = term.is_shift(k) ? term.weights[k] : g * term.weights[k];
     }
-  }
+  });
 }
 
 }  // namespace cupyops

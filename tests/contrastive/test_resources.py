@@ -97,6 +97,12 @@ def test_few_queries_against_a_long_queue_fill_the_device(dtype, kernel):
     assert grids and all(np.prod(grid) >= 132 for grid in grids)
 
 
+@pytest.mark.parametrize("form", ["nt_xent", "clip"])
+def test_passes_down_the_columns_of_a_block_fill_the_device(form):
+    trace, *_ = unexecuted(form, 16384, 128, float32)
+    assert min(np.prod(launch.grid) for launch in trace.launches if "score_block" in launch.name) >= 4 * 132
+
+
 @pytest.mark.parametrize("width", [64, 128, 192, 256])
 @each_form_type_and_path(lambda form, dtype, _: (form, dtype) == ("nt_xent", bfloat16), paths=["tiles"])
 def test_no_bank_conflicts_and_shared_memory_that_any_card_has(form, dtype, path, width):

@@ -45,7 +45,8 @@ class Blocks:
     def __init__(self, table: Table, wanted: Sequence[int], slopes: bool, device: Hardware) -> None:
         self._table, self._slopes = table, slopes
         cuts = [list(_cut(meeting, table)) for meeting in table.meetings]
-        self.pieces = _pieces(cuts[0][0], device) if cuts else 0
+        # A symmetric meeting starts on its diagonal, so only its second block has a pass down the columns.
+        self.pieces = max(_pieces(block, device) for block in cuts[0][:2]) if cuts else 0
         self.summed: list[Summed] = []
         self._blocks: list[_Block] = []
         for meeting, blocks in zip(table.meetings, cuts, strict=True):
