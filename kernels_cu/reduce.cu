@@ -150,7 +150,9 @@ struct SlabWalk {
   i64 reduced, slabs, slabs_per_block, divisor;
 };
 
-template <class Op, class T, class Out, int U, int Kept>
+// Where a slab is one row of a few elements, `Row` is its length, else 0: a loop of unknown length would
+// take more instructions than so few bytes leave time for.
+template <class Op, class T, class Out, int U, int Kept, int Row>
 __global__ void __launch_bounds__(kReduceThreads)
     reduce_slabs(const __grid_constant__ SlabWalk<Kept> walk, const T* x, Out* out) {
   constexpr int N = kPackItems<T>, kLine = 128 / sizeof(T), kPad = sizeof(T) < 4 ? 4 / sizeof(T) : 1;
@@ -159,7 +161,7 @@ __global__ void __launch_bounds__(kReduceThreads)
   // A word of padding after every 128 bytes spreads any slab size over the banks.
   const auto padded = [](u32 i) { return i + i / kLine * kPad; };
 
-  const int inner = walk.inner.size, reduced = walk.reduced;
+  const int inner = Row ? 1 : walk.inner.size, reduced = Row ? Row : walk.reduced;
   const i64 first_slab = blockIdx.x * walk.slabs_per_block;
   const int slabs = min(walk.slabs_per_block, walk.slabs - first_slab);
   x += first_slab * reduced * inner;
@@ -179,7 +181,8 @@ __global__ void __launch_bounds__(kReduceThreads)
   __syncthreads();
 
   for (int output = threadIdx.x; output < slabs * inner; output += kReduceThreads) {
-    const int start = head + output + int(walk.inner.quotient(output)) * (reduced - 1) * inner;
+    const int slab = Row ? output : walk.inner.quotient(output);
+    const int start = head + output + slab * (reduced - 1) * inner;
     typename Op::Total total = Op::identity();
     for (int i = 0; i < reduced; ++i) total = Op::merge(total, Compute<T>(items[padded(start + i * inner)]));
     const Index<Kept> index = walk.kept.unravel(first_slab * inner + output);

@@ -82,6 +82,7 @@ def test_every_misalignment_of_a_long_array(dtype):
     [
         ((TUNING.reduce_min_elements - 1,), 0, []),
         ((TUNING.reduce_min_elements,), 0, ["reduce_along"]),
+        *(((9001, row), 1, ["reduce_slabs"]) for row in (2, 3, 4, 5)),  # up to 4, each has its own kernel
         ((1000, 63), 1, ["reduce_slabs"]),
         ((1000, 64), 1, ["reduce_along"]),
         ((1000, 7, 5), 1, ["reduce_slabs"]),

@@ -100,7 +100,8 @@ class _Walk:
             *shape_words([inner]),
             *(reduced, slabs, per_block, self.reducer.divisor),
         ]
-        kernel = self._kernel("reduce_slabs", self.out.dtype, packs, len(self.kept))
+        row = reduced if inner == 1 and reduced <= TUNING.reduce_max_unrolled_row else 0
+        kernel = self._kernel("reduce_slabs", self.out.dtype, packs, len(self.kept), row)
         return ReducePlan(Launch(kernel, ceil_div(slabs, per_block), _THREADS, by_value(words)))
 
     def by_teams(self, may_split: bool) -> ReducePlan:

@@ -27,6 +27,7 @@ class Tuning:
     reduce_max_axes: int = 3  # of the kept and of the reduced axes each, after merging
     reduce_max_slab_bytes: int = 255  # dense slabs up to this size go through shared memory
     reduce_slab_packs_per_thread: int = 2
+    reduce_max_unrolled_row: int = 4  # each length up to this has a kernel of its own
     reduce_max_steps: int = 32  # serial additions by one thread, which bound the rounding error
     reduce_partials_share: float = 0.04  # of the input's bytes, for writing and reading partial results
 
@@ -36,10 +37,7 @@ class Tuning:
     row_min_split_chunks: int = 2  # a row is split over blocks in pieces of at least this many chunks
 
     # Pairs
-    pairs_tiles: bool = os.environ.get("CUPYOPS_FORCE_CUBLAS", "0") in (
-        "",
-        "0",
-    )  # else every loss takes cuBLAS
+    pairs_tiles: bool = os.environ.get("CUPYOPS_FORCE_CUBLAS", "0") in ("", "0")
     pairs_pieces_bytes: int = 20 << 20  # of the results of a sweep of tiles, if it is cut into pieces
     pairs_piece_cost_in_tiles: int = 3  # a block's start and end take about as long as this many tiles
     pairs_block_bytes: int = 128 << 20  # of one block of logits from cuBLAS
