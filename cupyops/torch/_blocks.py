@@ -48,6 +48,7 @@ _gather_rows = differentiable(
     _run_gather,
     lambda table, indices, check: table.new_empty((*indices.shape, *table.shape[-1:])),
     _run_scatter,
+    capturable=False,  # with `check` it waits for the device
 )
 
 

@@ -71,12 +71,14 @@ def _empty_token_mask(
     return tuple(torch.empty((batch, count), dtype=torch.int64, device=device) for count in counts)
 
 
+# Inductor would record a CUDA graph for each offset, and replay none.
 _STREAM = "SymInt[] seed, SymInt[] offset"
 _random_mask = register(
     "random_mask",
     f"(SymInt[] shape, float drop_ratio, {_STREAM}, ScalarType dtype, Device? device) -> Tensor",
     _run_mask,
     _empty_mask,
+    capturable=False,
 )
 _random_token_mask = register(
     "random_token_mask",
@@ -84,6 +86,7 @@ _random_token_mask = register(
     " -> (Tensor, Tensor, Tensor)",
     _run_token_mask,
     _empty_token_mask,
+    capturable=False,
 )
 
 

@@ -63,6 +63,7 @@ _enqueue = register_bridged(
     lambda *_: None,
     result="()",
     mutates=("queue",),
+    capturable=False,  # Inductor would record a CUDA graph for each position
 )
 
 

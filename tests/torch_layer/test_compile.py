@@ -54,3 +54,17 @@ def test_ema_of_modules_follows_a_schedule():
     for momentum in (0.5, 0.75):
         update(target=target, online=online, momentum=momentum)
     assert (target.weight == 0.625).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "left_out"),
+    [
+        *((name, True) for name in ("nt_xent_loss", "nt_xent_loss_backward", "barlow_twins_loss")),  # cuBLAS
+        *((name, True) for name in ("random_mask", "random_token_mask", "enqueue")),  # a new integer a step
+        ("gather_rows", True),
+        ("silu", False),
+        ("byol_loss_backward", False),
+    ],
+)
+def test_what_inductor_leaves_out_of_cuda_graphs(name, left_out):
+    assert (torch.Tag.cudagraph_unsafe in getattr(torch.ops.cupyops, name).default.tags) == left_out
