@@ -33,7 +33,7 @@ def parameter(subject, *words):
 
 
 def each_work(needed):
-    """The cases that a target needs, or the others, among which the slow torch.compile comes last."""
+    """The cases that a target needs, or the others. The peers that take seconds to compile come last."""
     cases = [
         (work, dtype, contender)
         for dtype in ("bfloat16", "float32")
@@ -42,7 +42,7 @@ def each_work(needed):
         for contender in contenders.contenders(work, dtype)
         if needed == (contender.startswith(OURS) or any(contender in t.rivals for t in work.targets))
     ]
-    cases.sort(key=lambda case: not needed and case[2] == COMPILED)
+    cases.sort(key=lambda case: (case[2] == COMPILED, case[2] == CUPY))
     return pytest.mark.parametrize(
         ("work", "dtype", "contender"), [parameter(work, work.name, *rest) for work, *rest in cases]
     )
@@ -74,12 +74,6 @@ def time_work(benchmark, case, meter, tiny):
     return run_if_it_fits
 
 
-@on_the_device_clock
-@each_work(needed=True)
-def test_target(time_work, work, dtype, contender):
-    time_work(work, dtype, contender)
-
-
 SMALL_CALLS = {
     "add": lambda x: ops.add(x, x),
     "gelu": ops.gelu,
@@ -104,6 +98,12 @@ def test_host_time(benchmark, case, name, contender):
     ):
         call()
         benchmark(call)
+
+
+@on_the_device_clock
+@each_work(needed=True)
+def test_target(time_work, work, dtype, contender):
+    time_work(work, dtype, contender)
 
 
 def namesakes(op):
