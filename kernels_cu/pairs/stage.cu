@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kStageThreads)
     squares += part;
   }
   squares = team.reduce(squares, [](C a, C b) { return a + b; });
-  const InverseNorm<C> inverse(walk.normalize ? squares : 1, kEps);
+  // Either way squares that overflow give NaN: this row's products could be -inf, the mark of a masked pair.
+  const InverseNorm<C> inverse(walk.normalize ? squares : fma(C(0), squares, C(1)), kEps);
   const C power = binade(inverse.value);
   const int row = input.first_in_table + (place.row << int(table.interleaved));
 

@@ -106,16 +106,22 @@ def test_a_bad_temperature_on_the_device_gives_nan(form, dtype, path, temperatur
         assert all(np.isnan(rounded(x, float64)).all() for x in (value, *gradients))
 
 
+@pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 1e30])
 @each_form_type_and_path(lambda *case: main_types(*case) and case[0] != "info_nce")
-def test_a_row_that_is_not_finite_or_whose_norm_overflows_gives_nan(form, dtype, path, poison):
-    case = make(form, 20, 72, dtype)
+def test_a_row_that_is_not_finite_or_whose_norm_overflows_gives_nan(form, dtype, path, poison, normalize):
+    case = make(form, 20, 72, dtype).but(normalize=normalize)
     for name in case.embeddings:
         rows = case.arguments[name].copy()
         rows[-1, 5] = rounded(poison if dtype != float64 else poison**10, dtype)
         with on(path):
             value, gradients = case.but(**{name: rows}).run(case.differentiable)
         assert np.isnan(value) and np.isnan(rounded(gradients[0], float64)).any(), name
+
+
+def test_positives_whose_product_overflows_are_not_taken_for_masked():
+    z, labels = device([[2e19, 0], [-2e19, 0], [0, 1], [0, 2]]), device([0, 0, 1, 1], int)
+    assert np.isnan(host(ops.supcon_loss(z, labels, normalize=False)))
 
 
 @each_form_type_and_path(main_types, ("moco",))
@@ -153,7 +159,7 @@ X, LABELS = np.ones((4, 3), float32), np.zeros(4, int)
             ("nt_xent", {"temperature": t}, ValueError, "temperature must be positive and finite")
             for t in (0, -1.0, np.inf, np.nan)
         ),
-        ("supcon", {"temperature": "0.1"}, TypeError, "temperature must be a CUDA array"),
+        ("supcon", {"temperature": "0.1"}, TypeError, "temperature must be a number or a CUDA array"),
         ("nt_xent", {"temperature": X}, ValueError, r"temperature must have one element, got shape \(4, 3\)"),
         ("clip", {"logit_scale": LABELS[:1]}, TypeError, "logit_scale must be float16"),
         ("siglip", {"logit_bias": 1j}, TypeError, "logit_bias must be"),
