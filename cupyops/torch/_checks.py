@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._core.call import Call, _type_name
 
@@ -17,6 +18,9 @@ class TorchCall(Call):
     def tensor(self, argument: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
             raise TypeError(self.message(argument, "be a torch.Tensor", _type_name(value)))
+        if unpack_dual(value).tangent is not None:  # a custom op would drop it without a word
+            needed = "have no tangent, since there is no forward-mode derivative"
+            raise NotImplementedError(self.message(argument, needed, "a dual tensor"))
         return value
 
     def optional(self, argument: str, value: Any) -> Tensor | None:
@@ -31,7 +35,9 @@ class TorchCall(Call):
 
     def parameter(self, argument: str, value: Any) -> tuple[Tensor | None, float]:
         """A tensor or a host number, in the two places that an op has for it."""
-        return (value, 0.0) if isinstance(value, Tensor) else (None, self.real(argument, value))
+        if isinstance(value, Tensor):
+            return self.tensor(argument, value), 0.0
+        return None, self.real(argument, value)
 
     def int64(self, argument: str, value: Any) -> int:
         return self.integer(argument, value, -(2**63), 2**63 - 1)

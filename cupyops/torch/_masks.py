@@ -82,7 +82,7 @@ _random_mask = register(
 )
 _random_token_mask = register(
     "random_token_mask",
-    f"(SymInt batch, int length, float mask_ratio, {_STREAM}, int num_prefix, Device? device)"
+    f"(SymInt batch, SymInt length, float mask_ratio, {_STREAM}, int num_prefix, Device? device)"
     " -> (Tensor, Tensor, Tensor)",
     _run_token_mask,
     _empty_token_mask,

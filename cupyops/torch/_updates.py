@@ -1,6 +1,6 @@
 """The two functions that write to their arguments. Each bumps the version of what it writes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 Model: TypeAlias = Tensor | Iterable[Tensor] | torch.nn.Module
 
 
-def _run_ema(target: list[Tensor], online: list[Tensor], momentum: float) -> None:
-    Call("ema_update").finite("momentum", momentum, 0, 1)
+def _run_ema(target: list[Tensor], online: list[Tensor], host_momentum: Tensor) -> None:
+    momentum = Call("ema_update").finite("momentum", host_momentum.item(), 0, 1)
     with Scope(device_of("ema_update", "target[0]", target[0])):
         if len(target) == len(online) and _update_by_address(target + online, momentum):
             return
@@ -51,10 +51,11 @@ def _run_enqueue(queue: Tensor, keys: Tensor, position: int) -> None:
 
 _ema_update = register(
     "ema_update",
-    "(Tensor(a!)[] target, Tensor[] online, float momentum) -> ()",
+    "(Tensor(a!)[] target, Tensor[] online, Tensor momentum) -> ()",
     _run_ema,
     lambda *_: None,
     mutates=("target",),
+    capturable=False,  # a CUDA graph would freeze the momentum
 )
 _enqueue = register_bridged(
     "enqueue",
@@ -70,6 +71,8 @@ _enqueue = register_bridged(
 def _tensors(call: TorchCall, argument: str, model: Model) -> list[Tensor]:
     if isinstance(model, torch.nn.Module):
         return list(model.parameters())
+    if isinstance(model, Mapping):
+        raise TypeError(call.message(argument, "be a module, a tensor or a list of tensors", "a mapping"))
     tensors = _ema._listed(call, argument, model)
     for i, x in enumerate(tensors):
         if not isinstance(x, Tensor):
@@ -87,8 +90,10 @@ def ema_update(*, target: Model, online: Model, momentum: Real) -> None:
     targets, onlines = _tensors(call, "target", target), _tensors(call, "online", online)
     if not targets:
         raise ValueError(call.message("target", "hold a tensor", "none (was it a generator, used up?)"))
+    # torch.compile would make a graph for each value of an op's float, and momentum follows a schedule.
+    host_momentum = torch.ones((), dtype=torch.float64, device="cpu") * call.real("momentum", momentum)
     with torch.no_grad():
-        _ema_update(targets, onlines, call.real("momentum", momentum))
+        _ema_update(targets, onlines, host_momentum)
 
 
 def enqueue(queue: Tensor, keys: Tensor, position: int, *, group: "ProcessGroup | None" = None) -> int:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import cupyops.torch as layer
@@ -15,6 +16,7 @@ from tests.torch_layer.tensors import (
     array,
     call,
     each_record,
+    is_differentiable,
     normal,
     on_device,
     opcheck,
@@ -23,6 +25,7 @@ from tests.torch_layer.tensors import (
 
 SIGNS = torch.tensor([1, -1, 1, 1, -1, -1], device=DEVICE)
 PICKS = torch.tensor([4, 0, 4, 2], device=DEVICE)
+torchs_own_warning = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 
 # Each takes a namespace and three (6, 8) tensors. Where one function serves, the two are spelled alike.
 LIKE_TORCH = {
@@ -191,3 +194,23 @@ def test_a_function_without_a_gradient_refuses_to_lose_one(function):
         function(z)
     with torch.no_grad():
         assert torch.equal(function(z), function(z.detach()))
+
+
+@torchs_own_warning
+@each_record(is_differentiable)
+def test_forward_mode_is_refused_and_never_taken_for_zero(op):
+    tensors = tensors_for(op)
+    for name in [name for name, x in tensors.items() if x.requires_grad]:
+        x = tensors[name].detach()
+        with (
+            forward_ad.dual_level(),
+            pytest.raises(NotImplementedError, match=f"{name} must have no tangent"),
+        ):
+            call(op, tensors | {name: forward_ad.make_dual(x, torch.ones_like(x))})
+
+
+@torchs_own_warning
+def test_jvp_by_a_temperature_is_refused():
+    z, temperature = normal(4, 8), torch.tensor(0.5, device=DEVICE)
+    with pytest.raises(NotImplementedError, match="temperature must have no tangent"):
+        torch.func.jvp(lambda t: layer.nt_xent_loss(z, z, temperature=t), (temperature,), (temperature,))

@@ -1,5 +1,7 @@
 """torch.compile takes every function into one graph, and changes no bit."""
 
+import math
+
 import pytest
 import torch
 
@@ -47,20 +49,34 @@ def test_one_graph_serves_every_batch_size_offset_position_and_temperature():
             torch.testing.assert_close(outcome(compiled, rows), outcome(step, rows), rtol=0, atol=0)
 
 
-def test_ema_of_modules_follows_a_schedule():
-    target, online = (torch.nn.Linear(2, 2, device=DEVICE) for _ in range(2))
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_ema_of_modules_follows_a_schedule_without_recompiling(backend):
+    target, online = (torch.nn.Linear(2, 2, device=DEVICE).double() for _ in range(2))
     torch.nn.init.zeros_(target.weight), torch.nn.init.ones_(online.weight)
-    update = torch.compile(layer.ema_update, fullgraph=True, backend="aot_eager")
-    for momentum in (0.5, 0.75):
-        update(target=target, online=online, momentum=momentum)
-    assert (target.weight == 0.625).all()
+    update = torch.compile(layer.ema_update, fullgraph=True, backend=backend)
+    schedule = [0.99 + step * 1e-4 for step in range(12)]
+    for step, momentum in enumerate(schedule):
+        with torch.compiler.set_stance("default" if step < 2 else "fail_on_recompile"):
+            update(target=target, online=online, momentum=momentum)
+    assert target.weight.flatten().tolist() == pytest.approx([1 - math.prod(schedule)] * 4, rel=1e-12)
+
+
+def test_one_graph_serves_every_length_of_a_token_mask():
+    def draw(length):
+        return layer.random_token_mask(2, length, 0.75, seed=3, num_prefix=1)
+
+    compiled = torch.compile(draw, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(17)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in (20, 50):
+            torch.testing.assert_close(compiled(length), draw(length))
 
 
 @pytest.mark.parametrize(
     ("name", "left_out"),
     [
         *((name, True) for name in ("nt_xent_loss", "nt_xent_loss_backward", "barlow_twins_loss")),  # cuBLAS
-        *((name, True) for name in ("random_mask", "random_token_mask", "enqueue")),  # a new integer a step
+        *((name, True) for name in ("random_mask", "random_token_mask", "enqueue", "ema_update")),
         ("gather_rows", True),
         ("silu", False),
         ("byol_loss_backward", False),
