@@ -80,7 +80,8 @@ def _checked_stream(call: Call, seed: int, offset: int, count: int) -> tuple[int
 
 
 def _checked_shape(call: Call, shape: int | Iterable[int]) -> Shape:
-    return tuple(call.integer("shape", n, 0) for n in (shape if isinstance(shape, Iterable) else [shape]))
+    sizes = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0 else [shape]
+    return tuple(call.integer("shape", n, 0) for n in sizes)
 
 
 def _checked_dtype(call: Call, dtype: Any) -> DType:

@@ -23,7 +23,10 @@ def value_and_grad(
     call = Call("value_and_grad")
     if not callable(loss) or loss not in LOSSES:
         names = ", ".join(known.__name__ for known in LOSSES)
-        raise TypeError(call.message("loss", f"be one of {names}", getattr(loss, "__name__", repr(loss))))
+        got = getattr(loss, "__name__", repr(loss))
+        if str(getattr(loss, "__module__", "")).startswith("cupyops.torch"):
+            got = f"cupyops.torch.{got}, whose gradients come from autograd"
+        raise TypeError(call.message("loss", f"be one of {names}", got))
     evaluate, gradients, on_request = LOSSES[loss]
     if wrt is not None:
         gradients = tuple(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else (wrt,)

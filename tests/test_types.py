@@ -109,7 +109,7 @@ def test_fill_returns_its_array_and_keeps_what_lies_between(dtype):
         (lambda x: ops.scale(x, x), TypeError, "scale: factor must be a real number on the host"),
         (lambda x: ops.leaky_relu(x, "0.1"), TypeError, "negative_slope must be a real number"),
         (lambda x: ops.add(x, 1j), TypeError, "add: x2 must be .*got the scalar 1j"),
-        (lambda x: ops.add(x, None), TypeError, "add: x2 must be a CUDA array"),
+        (lambda x: ops.add(x, None), TypeError, "add: x2 must be a number or a CUDA array"),
         (lambda x: ops.gelu(x, approximate="Gelu>(x); //"), ValueError, "approximate must be one of"),
         (lambda x: ops.divide(x, x, rounding_mode="up"), ValueError, "rounding_mode must be one of"),
         (lambda x: ops.byol_loss(x, x, reduction="avg"), ValueError, "reduction must be one of"),

@@ -92,10 +92,18 @@ class Call:
         if getattr(value, "requires_grad", False):
             needed = "not require grad (cupyops.torch has autograd; or pass a detached tensor)"
             raise TypeError(self.message(argument, needed, "a tensor that does"))
-        return cupy.from_dlpack(value)
+        if hasattr(value, "is_neg") and value.is_neg():  # DLPack would drop the sign
+            needed = "not be a lazily negated view (resolve_neg() applies the sign)"
+            raise TypeError(self.message(argument, needed, "a tensor that is"))
+        try:
+            return cupy.from_dlpack(value)
+        except (TypeError, BufferError) as error:
+            raise TypeError(self.message(argument, "be an array that CuPy can take", repr(error))) from error
 
     def operand(self, argument: str, value: Any, types: TypeSet) -> Any:
         """An array, or a host scalar as a plain Python one."""
+        if value is None or isinstance(value, str):
+            raise TypeError(self.message(argument, "be a number or a CUDA array", _type_name(value)))
         if isinstance(value, cupy.ndarray) or (scalar := host_scalar(value)) is None:
             return self.array(argument, value, types)
         if type(scalar) not in types.scalars:
