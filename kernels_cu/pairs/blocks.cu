@@ -28,7 +28,7 @@ struct ScoreWalk {
 
 // A team adds the logits of one of its own rows to that row's Stats.
 template <class Scorer, bool Ids, class C = typename Scorer::C>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, sizeof(C) == 8 ? 1 : 0)  // left to guess, doubles spill
     score_block(const __grid_constant__ ScoreWalk walk, const C* __restrict__ products, Facts<C> facts,
                 const i64* __restrict__ ids, typename Scorer::Stats* partials) {
   constexpr int N = 8;

@@ -17,10 +17,6 @@ struct StageWalk {
   i64 scale_is_temperature;
 };
 
-// The largest power of two that is at most x.
-__device__ inline float binade(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7f800000u); }
-__device__ inline double binade(double x) { return bit_cast<double>(bit_cast<u64>(x) & 0x7ffull << 52); }
-
 template <class C>
 __device__ void stage_parameters(Facts<C> facts, C scale, C bias, bool is_temperature) {
   if (is_temperature) scale = scale > 0 && scale <= kLargest<C> ? 1 / scale : not_a_number<C>();
@@ -30,7 +26,7 @@ __device__ void stage_parameters(Facts<C> facts, C scale, C bias, bool is_temper
 
 // A null `scale` or `bias` stands for the host's value.
 template <class T, class C = Compute<T>>
-__global__ void __launch_bounds__(kStageThreads)
+__global__ void __launch_bounds__(kStageThreads, 4)  // left to guess, ptxas aims higher and spills
     stage_rows(const __grid_constant__ StageWalk walk, void* input0, void* input1, void* input2, void* ids0,
                void* ids1, void* ids2, void* scale, void* bias, C host_scale, C host_bias, T* rows, i64* ids,
                Facts<C> facts) {

@@ -69,6 +69,10 @@ struct Facts {
   }
 };
 
+// The largest power of two that is at most x.
+__device__ inline float binade(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7f800000u); }
+__device__ inline double binade(double x) { return bit_cast<double>(bit_cast<u64>(x) & 0x7ffull << 52); }
+
 template <class C>
 constexpr C kLog2E = 1.4426950408889634;
 template <class C>

@@ -59,8 +59,8 @@ struct TotalWalk {
   Operand grad, by_scale, by_bias;
 };
 
-// float16 has only 30 binades, and a row's probabilities may all be tiny. So its weights are scaled until
-// their bound is this, which leaves room for the two weights and the two units of a pair.
+// float16 has only 30 binades, and a row's probabilities may all be tiny. So its weights are doubled while
+// their bound stays within this, which leaves room for the two weights and the two units of a pair.
 constexpr float kHalfWeightBound = 4096;
 
 // One block sums the terms, and leaves their weights times the incoming gradient among the facts.
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kTotalThreads)
   totals = walk.team.reduce(totals, [](const Totals& a, const Totals& b) {
     return Totals{a.sums + b.sums, fmax(a.bound, b.bound)};
   });
-  const C boost = kSame<T, f16> ? kHalfWeightBound / fmax(totals.bound, C(0x1p-60)) : 1;
+  const C boost = kSame<T, f16> ? binade(kHalfWeightBound / fmax(totals.bound, C(0x1p-60))) : 1;
 
   if (threadIdx.x == 0) {
     const double count = walk.mean ? totals.sums[1] : 1, share = 1 / fmax(count, 1.0), scale = facts.scale();

@@ -8,7 +8,7 @@ import cupyops as ops
 import cupysim
 from tests import accuracy
 from tests.contrastive.cases import Case, each_form_type_and_path, main_types, make, on
-from tests.support import bfloat16, device, float16, float32, float64, host, rounded
+from tests.support import bfloat16, device, float16, float32, float64, host, rounded, widened
 
 LOSS_SCALE = 1024.0
 
@@ -70,12 +70,8 @@ def test_thousands_of_rows(form, dtype, path, noise):
     [
         (bfloat16, "tiles", 0.07, 1e-2),
         (float32, "blocks", 0.5, 1e-5),
-        (
-            float32,
-            "blocks",
-            0.07,
-            3e-4,
-        ),  # the documented limit: float32 logits barely tell the positives apart
+        # The documented limit: float32 logits barely tell the positives apart.
+        (float32, "blocks", 0.07, 3e-4),
         pytest.param(float16, "tiles", 0.07, 2e-3, marks=pytest.mark.full),
         pytest.param(float64, "blocks", 0.07, 1e-10, marks=pytest.mark.full),
     ],
@@ -95,7 +91,7 @@ def test_supcon_with_several_nearly_parallel_positives(dtype, path, temperature,
 @each_form_type_and_path(lambda *case: case == ("nt_xent", bfloat16, "tiles"))
 def test_widths_around_each_tile(form, dtype, path, width):
     with on(path):
-        make(form, 37, width, dtype).check(grad=LOSS_SCALE)
+        make(form, 45, width, dtype).check(grad=LOSS_SCALE)
 
 
 @pytest.mark.parametrize("width", [1, 1023, 1024, 1025, 8192, 70001])
@@ -142,6 +138,18 @@ def test_each_gradient_alone(form, dtype, path):
 def test_with_the_worst_approximate_instructions(form, dtype, path):
     with on(path), cupysim.perturb_approx():
         make(form, 45, 128, dtype, 0.07, noise=0.1).check()
+
+
+def test_a_parameters_gradient_whose_terms_cancel_is_accurate_as_a_sum():
+    """The positives' pull on this bias equals the negatives' push, to three digits."""
+    case = make("siglip", 37, 65, float32)
+    _, (got,) = case.run(("logit_bias",))
+    image, text = (widened(case.arguments[name]) for name in case.embeddings)
+    cosines = image @ text.T / np.outer(np.linalg.norm(image, axis=1), np.linalg.norm(text, axis=1))
+    logits = case.arguments["logit_scale"] * cosines + case.arguments["logit_bias"]
+    terms = (1 / (1 + np.exp(-logits)) - np.eye(37)) / 37
+    assert abs(terms.sum()) < 1e-3 * np.abs(terms).sum()
+    accuracy.normwise(got, terms.sum(), np.abs(terms).sum())
 
 
 def test_siglip_keeps_many_tiny_terms():
