@@ -1,11 +1,13 @@
-"""Each engine past 2^31 elements. A test needs about 9 GB, and minutes on the simulator."""
+"""Each engine past 2^31 elements. On the simulator a test takes up to two minutes and 17 GB."""
 
 import cupy
 import numpy as np
 import pytest
 
 import cupyops as ops
-from tests.support import float16, host, widened
+from cupyops._core import tuning
+from tests import accuracy
+from tests.support import device, float16, host, widened
 
 pytestmark = pytest.mark.slow
 SIZE = 2**31 + 7
@@ -53,3 +55,25 @@ def test_matmul():
     x = filled((2**21 + 1, 1024), 1)
     ops.fill(x[-1], 2)
     assert host(ops.matmul(x, x[0])[-2:]).tolist() == [1024, 2048]
+
+
+@pytest.mark.parametrize("loss", [ops.nt_xent_loss, ops.barlow_twins_loss, ops.byol_loss])
+def test_losses_on_a_span_beyond_32_bits(loss):
+    far_apart = cupy.ndarray((2, 5, 8), float16, cupy.empty(SIZE + 9, float16).data, (16, 2**30, 2))
+    dense = device(np.random.default_rng(0).normal(size=far_apart.shape), float16)
+    ops.copy(dense, out=far_apart)
+    (value, gradients), (dense_value, dense_gradients) = (
+        ops.value_and_grad(loss)(*views) for views in (far_apart, dense)
+    )
+    for got, expected in zip((value, *gradients), (dense_value, *dense_gradients), strict=True):
+        accuracy.normwise(host(got), widened(host(expected)))
+
+
+@pytest.mark.parametrize("tiles", [False, True], ids=["cublas", "tiles"])
+def test_pairs(tiles):
+    """The query is as near to the queue's last row as to its key, and opposite to all other rows."""
+    queue, query = filled((2**23 + 1, 256), -1), filled((1, 256), 1)
+    ops.fill(queue[-1], 1)
+    with tuning.override(pairs_tiles=tiles):
+        loss = ops.info_nce_loss(query, query, negatives=queue, in_batch_negatives=False, temperature=0.125)
+    assert host(loss) == pytest.approx(np.log(2 + 2**23 * np.exp(-16)), rel=1e-5)
