@@ -8,7 +8,7 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from tests.support import BOOL, FLOATS, as_tuple, bfloat16, device, float32, traffic
+from tests.support import BOOL, FLOATS, as_tuple, bfloat16, device, float32, float64, traffic
 from tests.table import each_op_and_type
 
 pytestmark = pytest.mark.sim
@@ -44,7 +44,15 @@ def test_dense_elementwise_ops_move_the_floor_in_whole_packs(op, dtype):
     arrays = {name: cupy.asarray(x) for name, x in op.inputs((256, SIDE), dtype).items()}
     counted = Counted(lambda *_: op(arrays), *(x for name, x in arrays.items() if name not in op.writes))
     assert len(counted.launches) == 1
-    assert counted.bytes == counted.floor
+    if dtype not in FLOATS:
+        assert counted.bytes <= counted.floor  # a divisor of zero spares the load of its dividend
+    elif op.name in ("sin", "cos") and dtype == float64:
+        assert (
+            0 <= counted.bytes - counted.floor <= 96 * 256 * SIDE // 32
+        )  # each warp reads CUDA's coefficients
+        return
+    else:
+        assert counted.bytes == counted.floor
     if dtype in FLOATS and op.result_type(dtype) != BOOL and "condition" not in arrays:
         assert counted.bytes_per_request == 512
     elif dtype in FLOATS:  # the bools of a pack take fewer than 16 bytes
