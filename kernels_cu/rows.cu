@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
          Value* value, const Grad* grad, const Label* label, typename Op::Stats* partials, C grad_factor,
          C parameter0, C parameter1) {
   using Stats = typename Op::Stats;
-  static_assert(sizeof(Stats) <= 4 * sizeof(C), "the launch plan reserves four values");
+  static_assert(sizeof(Stats) <= 5 * sizeof(C), "the launch plan reserves five values");
   const Team team = walk.team;
   Row<C> row{i64(blockIdx.x) * team.per_block() + team.number(), {parameter0, parameter1}, grad_factor};
   const Index<Axes> index = walk.rows.unravel(row.number);

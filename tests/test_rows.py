@@ -32,6 +32,18 @@ def test_long_columns(op, dtype):
         run_and_verify(op, op.inputs(shape, dtype))
 
 
+@pytest.mark.parametrize("swap", [False, True])
+def test_triplet_distances_that_are_long_and_nearly_equal(swap):
+    """They are within 0.3 of 1,100, where float32's spacing is 1.2e-4."""
+    rng = np.random.default_rng(0)
+    corners = np.linalg.qr(rng.normal(size=(8, 70001, 3)))[0].transpose(2, 0, 1)  # orthonormal rows
+    a, p, n = np.ascontiguousarray(corners * rng.uniform(777.7, 778, (3, 8, 1)), float32)
+    ap, an, pn = (np.linalg.norm(widened(u) - widened(v), axis=1) for u, v in ((a, p), (a, n), (p, n)))
+    expected = np.maximum(ap - (np.minimum(an, pn) if swap else an) + 1, 0)
+    terms = ops.triplet_margin_loss(*map(cupy.asarray, (a, p, n)), eps=0, swap=swap, reduction="none")
+    accuracy.loss_value(host(terms), expected)
+
+
 def test_gradients_of_rows_of_one_vanish():
     x, y = device([[2], [-0.3]]), device([[-7], [5]])
     gradients = (

@@ -27,7 +27,7 @@ from .tuning import TUNING, plan_cache
 _MAX_THREADS = 512  # kMaxRowThreads
 _PACKS_PER_THREAD = 4  # of each input; with more, triplet loss spills
 _SCALAR_BYTES_PER_THREAD = 32  # of each input, in the compute type, where the row is not dense
-_STATS_VALUES = 4
+_STATS_VALUES = 5
 _INPUTS, _OUTPUTS, _SLOTS = range(3), range(3, 6), 9  # enum Slot
 
 

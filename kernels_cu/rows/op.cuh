@@ -1,5 +1,5 @@
 // What a row op sees. It is a struct, built from a Row, with
-//   Stats                  what it must know of a whole row; at most four values, and Stats{} for no elements
+//   Stats                  what it must know of a whole row; at most five values, and Stats{} for no elements
 //   gather(chunk)          the Stats of the elements that one thread holds
 //   merge(a, b)            the Stats of two parts together
 //   finish(stats)          a function from an Element to up to three outputs; a loss gives it a `value` too
