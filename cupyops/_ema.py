@@ -87,16 +87,10 @@ def _update(arrays: list[cupy.ndarray], momentum: float) -> bool:
 
 def _overlaps(first: list[cupy.ndarray], second: list[cupy.ndarray]) -> list[tuple[int, int]]:
     """Every (i, j) for which first[i] and second[j] share memory."""
-    lows, highs = np.array([_bounds(x) for x in second]).T
+    lows, highs = np.array([cupy.byte_bounds(x) for x in second]).T
     return [
         (i, j)
-        for i, (low, high) in enumerate(map(_bounds, first))
+        for i, (low, high) in enumerate(map(cupy.byte_bounds, first))
         for j in np.flatnonzero((lows < high) & (low < highs)).tolist()
         if first[i].size and second[j].size and (first[i] is second[j] or overlap(first[i], second[j]))
     ]
-
-
-def _bounds(x: cupy.ndarray) -> tuple[int, int]:
-    reaches = [(n - 1) * stride for n, stride in zip(x.shape, x.strides, strict=True)]
-    low = x.data.ptr + sum(reach for reach in reaches if reach < 0)
-    return low, low + sum(map(abs, reaches)) + x.itemsize

@@ -1,9 +1,5 @@
 """Batches with nothing to contrast, values that are not finite, inputs as users have them, and mistakes."""
 
-import os
-import subprocess
-import sys
-
 import cupy
 import numpy as np
 import pytest
@@ -11,6 +7,7 @@ import pytest
 import cupyops as ops
 from cupyops._core import tuning
 from tests.contrastive.cases import FORMS, each_form_type_and_path, main_types, make, on
+from tests.process import python
 from tests.support import (
     FLOATS,
     INTEGERS,
@@ -204,6 +201,5 @@ def test_more_rows_than_32_bits_count_are_refused():
 @pytest.mark.parametrize(("setting", "tiles"), [("1", False), ("0", True)])
 def test_the_variable_that_forces_cublas(setting, tiles):
     script = "import runpy, sys; print(runpy.run_path(sys.argv[1])['TUNING'].pairs_tiles)"
-    environment = os.environ | {"CUPYOPS_FORCE_CUBLAS": setting}
-    command = [sys.executable, "-c", script, tuning.__file__]
-    assert subprocess.check_output(command, env=environment, text=True).strip() == str(tiles)
+    result = python("-c", script, tuning.__file__, simulate=False, CUPYOPS_FORCE_CUBLAS=setting)
+    assert result.stdout.strip() == str(tiles)
