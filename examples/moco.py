@@ -11,6 +11,7 @@ import os
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # torch would import it later, and its defaults would keep the group for good
 from torch import nn
 
 import cupyops.torch as ops
@@ -60,4 +61,5 @@ for step in range(options.steps):
     if dist.get_rank() == 0 and (step % 50 == 0 or step == options.steps - 1):
         print(f"step {step}: loss {loss.item():.3f}, queue at {position}")
 report("after")
+del online  # it holds the group too, and a gloo thread that is still busy at exit aborts the process
 dist.destroy_process_group()

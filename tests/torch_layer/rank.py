@@ -4,6 +4,7 @@ It leaves what it found in the folder, for the test to compare with one process 
 """
 
 import datetime
+import os
 import sys
 from pathlib import Path
 
@@ -95,3 +96,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
     torch.save(findings(rank, "compile" in sys.argv), folder / f"{rank}.pt")
     dist.destroy_process_group()
+    # torch.compile keeps the group alive, and a gloo thread that is still busy aborts an orderly exit.
+    os._exit(0)
