@@ -7,6 +7,19 @@ from tests.support import FLOATS, bfloat16, float16, float32, float64, rounded
 
 NORMWISE = {float64: 1e-10, float32: 1e-5, float16: 2e-3, bfloat16: 1e-2}
 
+# The bounds on one element, for each family. They are 3 to 5 times the largest error that the tests meet on
+# the simulator, which leaves room for a GPU's order of summation and its approximate instructions.
+ROUNDED_ONCE = {float64: 8e-14, float32: 8e-6, float16: 4e-6, bfloat16: 4e-6}
+SUMS = {float64: 2e-15, float32: 1e-6, float16: 1e-6, bfloat16: 1e-6}
+ROW_TERMS = {float64: 2e-13, float32: 2.5e-6}
+# A loss is never a 16-bit float. Those two entries are the documented bounds, for use with `held_to`.
+LOSS_TERMS = {float64: 5e-14, float32: 1.5e-5, float16: 2e-3, bfloat16: 1e-2}
+# For 16-bit inputs these round the operands of a product to 16 bits: Barlow Twins always to float16.
+PAIRS = {float64: 6e-13, float32: 4e-5, float16: 6e-3, bfloat16: 3.5e-2}
+CORRELATIONS = {float64: 1e-14, float32: 2.5e-6, float16: 4e-3, bfloat16: 3.5e-2}
+BARLOW = {float64: 5e-13, float32: 1.5e-5, float16: 8e-3, bfloat16: 8e-3}
+BARLOW_LOSS = {float64: 3e-14, float32: 3e-7, float16: 2.5e-4, bfloat16: 2.5e-4}
+
 
 def ulp(exact, dtype):
     info = ml_dtypes.finfo(dtype)
@@ -59,8 +72,11 @@ def activation(got, expected, scale=0.0):
     assert_within(got, expected, np.maximum(bound, relative * scale))
 
 
-def normwise(got, expected, denominator=None, slack=1.0):
-    """‖got - expected‖ / ‖expected‖, beyond the error of rounding `expected` to the result's type."""
+def normwise(got, expected, denominator=None, slack=1.0, held_to=None):
+    """‖got - expected‖ / ‖expected‖, beyond the error of rounding `expected` to the result's type.
+
+    Here and below, `held_to` is the type whose bound applies, by default the result's.
+    """
     if got.dtype not in FLOATS:
         return exact(got, expected)
     expected = np.asarray(expected, float64)
@@ -72,9 +88,53 @@ def normwise(got, expected, denominator=None, slack=1.0):
         for x in (got, rounded(expected, got.dtype))
     )
     denominator = np.linalg.norm(expected[finite]) if denominator is None else denominator
-    assert error - rounding <= slack * NORMWISE[got.dtype] * denominator, f"off by {error} in {denominator}"
+    bound = slack * NORMWISE[np.dtype(held_to or got.dtype)]
+    assert error - rounding <= bound * denominator, f"off by {error} in {denominator}"
 
 
-def loss_value(got, expected):
-    """As `normwise`, with a denominator of at least the root of the number of terms."""
-    normwise(got, expected, max(np.linalg.norm(np.nan_to_num(expected)), np.sqrt(np.size(expected))))
+def elementwise(got, expected, scale, bounds, slack=1.0, held_to=None):
+    """Each element within its own rounding, and its family's bound times its `scale`."""
+    bound = slack * bounds[np.dtype(held_to or got.dtype)] * scale
+    assert_within(got, expected, 0.5 * ulp(np.abs(expected) + bound, got.dtype) + bound)
+
+
+def magnitude(x):
+    """Values that are not finite count as 0, so that they widen no neighbour's bound."""
+    return np.where(np.isfinite(x), np.abs(x), 0.0)
+
+
+def local_scale(expected, axis=-1):
+    """An element's size, or its row's RMS where that is larger, since a small element is a cancelling sum."""
+    size = magnitude(expected)
+    if size.ndim == 0 or size.size == 0:
+        return size
+    rms = np.sqrt(np.mean(size**2, axis, keepdims=True))
+    if size.shape[axis] < 8:  # so few elements may all cancel at once
+        rms = np.maximum(rms, np.sqrt(np.mean(size**2)))
+    return np.maximum(size, rms)
+
+
+def close(got, expected, bounds=ROUNDED_ONCE, *, axis=-1, slack=1.0, element_slack=1.0, held_to=None):
+    """The documented normwise bound, and each element against its row, which runs along `axis`.
+
+    `slack` multiplies both bounds, and `element_slack` the second alone.
+    """
+    normwise(got, expected, slack=slack, held_to=held_to)
+    if got.dtype in FLOATS:
+        expected = np.asarray(expected, float64)
+        elementwise(got, expected, local_scale(expected, axis), bounds, slack * element_slack, held_to)
+
+
+def summed(got, expected, magnitudes):
+    """A sum or a product, against `magnitudes`, the same operation on absolute values."""
+    normwise(got, expected, np.linalg.norm(magnitude(magnitudes)))
+    if got.dtype in FLOATS:
+        elementwise(got, np.asarray(expected, float64), magnitude(magnitudes), SUMS)
+
+
+def loss_value(got, expected, bounds=LOSS_TERMS, *, cancelling=0.0, slack=1.0, held_to=None):
+    """Each term relative to itself, or if it is a difference, to the size of what is `cancelling`."""
+    expected = np.asarray(expected, float64)
+    size = magnitude(expected)
+    normwise(got, expected, max(np.linalg.norm(size), cancelling * np.sqrt(size.size)), slack, held_to)
+    elementwise(got, expected, np.maximum(size, cancelling), bounds, slack, held_to)

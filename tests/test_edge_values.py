@@ -124,13 +124,11 @@ def test_float16_squares_do_not_overflow():
 
 
 def test_an_overflowing_norm_is_no_plausible_number():
-    huge, plain = device([[3e30, 4e30]]), device([[1, 2]])
-    for result in (
-        ops.normalize(huge),
-        ops.cosine_similarity(huge, plain),
-        ops.triplet_margin_loss(plain, plain, huge),
-    ):
-        assert np.isnan(host(result)).all()
+    huge, plain = device([[3e30, 4e30], [3, 4]]), device([[3, 4], [3, 4]])
+    assert_values(ops.normalize(huge), [[nan, nan], [0.6, 0.8]], rtol=1e-6)
+    assert_values(ops.cosine_similarity(huge, plain), [nan, 1], rtol=1e-6)
+    assert_values(ops.triplet_margin_loss(plain, plain, huge, reduction="none"), [nan, 1], rtol=1e-6)
+    assert_values(ops.triplet_margin_loss(plain, plain, huge), nan)
 
 
 @pytest.mark.parametrize("dtype", [float16, float32], ids=str)
@@ -171,7 +169,7 @@ def test_a_loss_scale_is_applied_before_rounding():
     (u, length), (v, _) = (
         (x / (norm := np.linalg.norm(x, axis=1, keepdims=True)), norm) for x in map(widened, (x1, x2))
     )
-    accuracy.normwise(host(got), -65536 / 4096 * (v - u * np.sum(u * v, axis=1, keepdims=True)) / length)
+    accuracy.close(host(got), -65536 / 4096 * (v - u * np.sum(u * v, axis=1, keepdims=True)) / length)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

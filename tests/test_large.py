@@ -65,8 +65,9 @@ def test_losses_on_a_span_beyond_32_bits(loss):
     (value, gradients), (dense_value, dense_gradients) = (
         ops.value_and_grad(loss)(*views) for views in (far_apart, dense)
     )
-    for got, expected in zip((value, *gradients), (dense_value, *dense_gradients), strict=True):
-        accuracy.normwise(host(got), widened(host(expected)))
+    accuracy.loss_value(host(value), widened(host(dense_value)))
+    for got, expected in zip(gradients, dense_gradients, strict=True):  # both are rounded to float16
+        accuracy.close(host(got), widened(host(expected)), accuracy.PAIRS)
 
 
 @pytest.mark.parametrize("tiles", [False, True], ids=["cublas", "tiles"])

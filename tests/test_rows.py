@@ -1,5 +1,8 @@
 """The Row engine at every width, and what is particular to softmax and the cosine."""
 
+from dataclasses import replace
+from functools import partial
+
 import cupy
 import numpy as np
 import pytest
@@ -41,7 +44,7 @@ def test_triplet_distances_that_are_long_and_nearly_equal(swap):
     ap, an, pn = (np.linalg.norm(widened(u) - widened(v), axis=1) for u, v in ((a, p), (a, n), (p, n)))
     expected = np.maximum(ap - (np.minimum(an, pn) if swap else an) + 1, 0)
     terms = ops.triplet_margin_loss(*map(cupy.asarray, (a, p, n)), eps=0, swap=swap, reduction="none")
-    accuracy.loss_value(host(terms), expected)
+    rows.check_difference(host(terms), expected)
 
 
 def test_gradients_of_rows_of_one_vanish():
@@ -71,7 +74,8 @@ def test_softmax_of_masked_and_huge_logits(width, axis):
 
     grad = rounded(np.random.default_rng(0).normal(size=x.shape), float32)
     by_x = expected * (grad - np.sum(expected * grad, 1, keepdims=True))
-    accuracy.normwise(host(ops.softmax_backward(cupy.asarray(turned(grad)), logits, axis)), turned(by_x))
+    got = host(ops.softmax_backward(cupy.asarray(turned(grad)), logits, axis))
+    accuracy.close(got, turned(by_x), axis=axis)
 
 
 def test_softmax_gradient_of_a_confident_row():
@@ -93,7 +97,10 @@ def test_cosine_gradient_of_trained_pairs(dtype, noise):
     inputs = op.inputs((32, 128), dtype)
     inputs["target"] = rounded(widened(inputs["prediction"]) + noise * widened(inputs["target"]), dtype)
     inputs["grad"] = rounded(1024, dtype)
-    run_and_verify(op, inputs)
+    # The gradient is a difference of two rows, so an element's error grows as their angle shrinks.
+    check = partial(accuracy.close, element_slack=0.4 / noise)
+    run_and_verify(replace(op, check=check), inputs)
+    run_and_verify(op.forward, {name: inputs[name] for name in op.forward.arrays})
 
 
 def test_losses_take_any_leading_axes():

@@ -106,7 +106,8 @@ def test_reduce(name, shape, axis, kernels):
 def test_a_long_sum_does_not_drift(shape, axis):
     """Added one by one in float32, these tenths are off by up to 4%."""
     x = np.full(shape, 0.1, float32)
-    accuracy.normwise(host(ops.sum(cupy.asarray(x), axis)), x.sum(axis, np.float64))
+    exact = x.sum(axis, np.float64)
+    accuracy.summed(host(ops.sum(cupy.asarray(x), axis)), exact, exact)
 
 
 def test_no_axes_reduce_nothing():

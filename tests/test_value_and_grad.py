@@ -1,17 +1,19 @@
 """value_and_grad, for every loss in the table."""
 
+import inspect
+
 import cupy
 import numpy as np
 import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._core.loss import LOSSES
 from tests.support import device, float32, host, traffic
 from tests.table import each_op
+from tests.table.wrt import WRT
 
 SHAPE = (24, 72)
-each_loss_gradient = each_op(lambda op: op.forward and op.forward.function in LOSSES)
+each_loss_gradient = each_op(lambda op: op.forward and op.forward.function in WRT)
 
 
 def prepared(op):
@@ -39,6 +41,30 @@ def test_shares_the_forward_work(op):
         op.forward(arrays)
         op({"grad": grad, **arrays})
     assert traffic(together) < traffic(apart)
+
+
+def test_the_losses_are_these_and_no_others():
+    for function in {getattr(ops, name) for name in ops.__all__} - WRT.keys():
+        with pytest.raises(TypeError, match="loss must be one of"):
+            ops.value_and_grad(function)
+
+
+@pytest.mark.parametrize("loss", WRT, ids=lambda loss: loss.__name__)
+def test_wrt_takes_these_names_and_no_others(loss):
+    default, on_request = WRT[loss]
+    ops.value_and_grad(loss, default + on_request)
+    for name in inspect.signature(loss).parameters.keys() - {*default, *on_request}:
+        with pytest.raises(ValueError, match="wrt must be one of"):
+            ops.value_and_grad(loss, name)
+
+
+@each_loss_gradient
+def test_each_name_gives_its_own_gradient(op):
+    inputs, grad, arrays = prepared(op)
+    default, _ = WRT[op.forward.function]
+    for name, expected in zip(default, op.expected(inputs), strict=True):
+        _, (got,) = ops.value_and_grad(op.forward.function, name, grad=grad)(**arrays, **op.options)
+        op.check(host(got), expected)
 
 
 def triplets():

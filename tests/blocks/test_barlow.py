@@ -22,16 +22,16 @@ def views(shape, noise=1.0):
     return z1, z1 + noise * other
 
 
-def verify(z1, z2, dtype, grad=1.0, **options):
+def verify(z1, z2, dtype, grad=1.0, element_slack=1.0, **options):
     stored = [rounded(z, dtype) for z in (z1, z2)]
     tensors = [torch.tensor(widened(z), requires_grad=True) for z in stored]
     expected = blocks.barlow_twins(*tensors, **options)
     both = ops.value_and_grad(ops.barlow_twins_loss, grad=grad)
     value, gradients = both(*map(cupy.asarray, stored), **options)
     # The value is float32 for 16-bit views too, but its bound is that of their type.
-    assert abs(host(value).item() - expected.item()) <= accuracy.NORMWISE[dtype] * max(expected.item(), 1)
+    accuracy.loss_value(host(value), expected.item(), accuracy.BARLOW_LOSS, held_to=dtype)
     for got, gradient in zip(gradients, torch.autograd.grad(grad * expected, tensors), strict=True):
-        accuracy.normwise(host(got), gradient.numpy())
+        blocks.check_barlow_gradient(host(got), gradient.numpy(), element_slack=element_slack)
 
 
 def traced(shape, dtype, function):
@@ -59,7 +59,7 @@ def test_near_the_optimum(dtype):
     """Whitened columns and close views: every term of the gradient is a small difference."""
     z, noise = views(TALL)[0], np.random.default_rng(1).normal(size=TALL)
     whitened = np.linalg.qr(z - z.mean(0))[0] * np.sqrt(len(z))
-    verify(whitened, whitened + 0.1 * noise, dtype, grad=1024.0)
+    verify(whitened, whitened + 0.1 * noise, dtype, grad=1024.0, element_slack=3.0)
 
 
 @each_type
@@ -141,7 +141,9 @@ def test_no_columns():
 @each_form
 def test_an_overflow_is_no_plausible_value(shape):
     z1, z2 = views(shape)
-    assert np.isnan(host(ops.barlow_twins_loss(device(1e30 * z1, bfloat16), device(z2, bfloat16))))
+    huge = device(1e30 * z1, bfloat16), device(z2, bfloat16)
+    value, gradients = ops.value_and_grad(ops.barlow_twins_loss)(*huge)
+    assert all(np.isnan(widened(host(x))).all() for x in (ops.barlow_twins_loss(*huge), value, *gradients))
     verify(1e30 * z1, z2, float32)
 
 
@@ -153,7 +155,7 @@ def test_views_of_different_types(shape):
     got = ops.barlow_twins_loss_backward(device(2, float16), cupy.asarray(z1), cupy.asarray(z2))
     assert [gradient.dtype for gradient in got] == [float16, float32]
     for gradient, exact in zip(got, expected, strict=True):
-        accuracy.normwise(host(gradient), exact.numpy())
+        blocks.check_barlow_gradient(host(gradient), exact.numpy(), held_to=float32)
 
 
 @each_form
@@ -165,7 +167,10 @@ def test_every_way_to_ask_gives_the_same_bits(shape):
     assert [host(x).tobytes() for x in swapped[::-1]] == expected
 
     _, saved = barlow.forward(z1, z2, 5e-3, 1e-5, save=True)
-    assert [(x.shape, x.dtype) for x in saved] == barlow.saved_forms(shape, float32)
+    assert [(x.shape, x.dtype) for x in saved] == {
+        WIDE: [((8, 100), float64), ((3,), float64), ((2, 40, 100), float32), ((2, 40, 40), float32)],
+        TALL: [((8, 40), float64), ((3,), float64), ((2, 100, 40), float32), ((1, 40, 40), float32)],
+    }[shape]
     for view in (1, 0, 1):  # a backward pass leaves what was saved as it is
         (gradient,) = barlow.backward(3.0, z1, z2, saved, 5e-3, 1e-5, [view])
         assert host(gradient).tobytes() == expected[view]
@@ -208,7 +213,7 @@ def test_cross_correlation_of_any_two_widths(dtype, standardize, other_width):
     got = ops.cross_correlation(cupy.asarray(z1), cupy.asarray(z2), standardize=standardize)
     expected = blocks.cross_correlation(torch.tensor(widened(z1)), torch.tensor(widened(z2)), standardize)
     assert got.dtype == dtype
-    accuracy.normwise(host(got), expected.numpy())
+    (blocks.check_correlation if standardize else accuracy.close)(host(got), expected.numpy())
 
 
 def test_cross_correlation_divides_before_it_rounds():

@@ -44,7 +44,7 @@ def verify_backward(indices, rows, width, dtype=float32, layout="dense"):
     table = cupy.ndarray(expected.shape, dtype)
     got = ops.gather_rows_backward(laid_out(grad, layout), table, laid_out(indices, layout), check=False)
     assert got.dtype == dtype
-    accuracy.normwise(host(got), expected)
+    accuracy.close(host(got), expected)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ import torch
 
 import cupyops as ops
 from cupyops._core import tuning
-from cupyops._core.loss import LOSSES
 from tests import accuracy
 from tests.support import FLOATS, bfloat16, float32, host, rounded, widened
 from tests.table.contrastive import FORMULAS
+from tests.table.wrt import WRT
 
 PARAMETERS = ("temperature", "logit_scale", "logit_bias")
 
@@ -40,8 +40,7 @@ class Case(NamedTuple):
 
     @property
     def differentiable(self):
-        names = LOSSES[self.loss].gradients + LOSSES[self.loss].on_request
-        return tuple(name for name in names if name in self.arguments)
+        return tuple(name for name in itertools.chain(*WRT[self.loss]) if name in self.arguments)
 
     @property
     def embeddings(self):
@@ -59,25 +58,27 @@ class Case(NamedTuple):
         gradients = torch.autograd.grad(total, [tensors[name] for name in wrt]) if wrt else ()
         return value.detach().numpy(), [g.numpy() for g in gradients]
 
-    def verify(self, value, gradients, wrt, grad=1.0):
-        """To the documented accuracy, which loosens below the temperature 0.07."""
+    def verify(self, value, gradients, wrt, grad=1.0, held_to=None, element_slack=1.0):
+        """To the bounds of the type `held_to`, or of each result's own. They loosen below t = 0.07."""
         arguments = self.arguments
         scale = np.abs(arguments.get("logit_scale", 1 / np.float64(arguments.get("temperature", 1)))).item()
-        slack = max(1, 0.07 * scale)
+        limits = {"slack": max(1, 0.07 * scale), "held_to": held_to}
         expected_value, expected_gradients = self.expected(wrt, grad)
-        size = max(np.linalg.norm(np.nan_to_num(expected_value)), np.sqrt(expected_value.size))
-        accuracy.normwise(value, expected_value, size, slack)
-        for got, expected in zip(gradients, expected_gradients, strict=True):
-            accuracy.normwise(got, expected, slack=slack)
+        accuracy.loss_value(value, expected_value, **limits)
+        for name, got, expected in zip(wrt, gradients, expected_gradients, strict=True):
+            if name in PARAMETERS:  # one element, so this is relative to it
+                accuracy.normwise(got, expected, **limits)
+            else:
+                accuracy.close(got, expected, accuracy.PAIRS, element_slack=element_slack, **limits)
 
     def run(self, wrt, grad=1.0):
         grad = cupy.asarray(grad) if isinstance(grad, np.ndarray) else grad
         value, gradients = ops.value_and_grad(self.loss, wrt, grad=grad)(**self.on_device())
         return host(value), [host(g) for g in gradients]
 
-    def check(self, wrt=None, grad=1.0):
+    def check(self, wrt=None, grad=1.0, held_to=None, element_slack=1.0):
         wrt = self.differentiable if wrt is None else wrt
-        self.verify(*self.run(wrt, grad), wrt, grad)
+        self.verify(*self.run(wrt, grad), wrt, grad, held_to, element_slack)
 
 
 def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):

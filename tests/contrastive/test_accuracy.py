@@ -37,6 +37,8 @@ def test_trained_pairs(form, dtype, path, temperature):
     case = make(form, 45, 128, dtype, temperature, noise=0.1)
     with on(path):
         case.check(grad=LOSS_SCALE)
+        if form in ("nt_xent", "moco", "retrieval"):  # a mean would hide the smallest terms
+            case.but(reduction="none").check(())
         if form == "supcon":  # one positive each, which takes nearly all the probability
             case.but(labels=np.tile(np.arange(45), 2)).check(grad=LOSS_SCALE)
 
@@ -61,8 +63,9 @@ def test_float16_keeps_the_tiny_probabilities_of_thousands_of_rows(path):
 @pytest.mark.parametrize("noise", [0.1, None])
 @each_form_type_and_path(lambda *case: False, paths=("large_blocks", "split_tiles"))
 def test_thousands_of_rows(form, dtype, path, noise):
+    limited = (form, dtype, noise) == ("supcon", float32, 0.1)  # as in the next test
     with on(path):
-        make(form, 1100, 128, dtype, 0.07, noise).check(grad=2.0**16)
+        make(form, 1100, 128, dtype, 0.07, noise).check(grad=2.0**16, element_slack=4 if limited else 1)
 
 
 @pytest.mark.parametrize(
@@ -82,9 +85,13 @@ def test_supcon_with_several_nearly_parallel_positives(dtype, path, temperature,
     z = rounded(rng.normal(size=(32, 128))[labels] + 0.1 * rng.normal(size=(128, 128)), dtype)
     case = Case(ops.supcon_loss, {"z": z, "labels": labels, "temperature": temperature})
     with on(path):
-        _, (got, _) = case.run(case.differentiable, 2.0**16)
-    _, (exact,) = case.expected(("z",), 2.0**16)
+        value, (got, _) = case.run(case.differentiable, 2.0**16)
+    exact_value, (exact,) = case.expected(("z",), 2.0**16)
+    accuracy.loss_value(value, exact_value)
     assert np.linalg.norm(rounded(got, float64) - exact) <= bound * np.linalg.norm(exact)
+    # The limit shows in single elements too, which are off by up to 2e-3 in float32 and 5e-12 in float64.
+    slack = {(float32, 0.07): 200, (float64, 0.07): 30}.get((dtype, temperature), 1)
+    accuracy.elementwise(got, exact, accuracy.local_scale(exact), accuracy.PAIRS, slack)
 
 
 @pytest.mark.parametrize("width", [3, 64, 65, 190, 256, 257])
@@ -149,14 +156,14 @@ def test_a_parameters_gradient_whose_terms_cancel_is_accurate_as_a_sum():
     logits = case.arguments["logit_scale"] * cosines + case.arguments["logit_bias"]
     terms = (1 / (1 + np.exp(-logits)) - np.eye(37)) / 37
     assert abs(terms.sum()) < 1e-3 * np.abs(terms).sum()
-    accuracy.normwise(got, terms.sum(), np.abs(terms).sum())
+    accuracy.summed(got, terms.sum(), np.abs(terms).sum())
 
 
 def test_siglip_keeps_many_tiny_terms():
     """Each is below float32's epsilon, so log(1 + term) would be 0. Together they are most of the loss."""
     case = make("siglip", 600, 128, float32, noise=0.01).but(logit_scale=30.0, logit_bias=-19.0)
     value, _ = case.run(())
-    assert value == pytest.approx(case.expected(())[0], rel=2e-5)
+    assert value == pytest.approx(case.expected(())[0], rel=2e-5, abs=0)
 
 
 A = [[1, 2, 0], [0, 1, 3], [2, -1, 1], [-1, 0, 2]]
@@ -204,4 +211,4 @@ def test_rows_of_very_different_lengths(dtype, reach):
     _, expected = case.expected(case.differentiable, 64.0)
     for got, exact in zip(gradients[:2], expected, strict=False):
         for row in range(45):
-            accuracy.normwise(got[row], exact[row])
+            accuracy.close(got[row], exact[row], accuracy.PAIRS)

@@ -78,7 +78,7 @@ def test_a_float32_queue_beside_16_bit_queries():
     )
     value, gradients = case.run(case.embeddings)
     assert [x.dtype for x in (value, *gradients)] == [float32, bfloat16, float16, float32]
-    case.verify(value, gradients, case.embeddings)
+    case.verify(value, gradients, case.embeddings, held_to=float32)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -103,17 +103,36 @@ def test_a_bad_temperature_on_the_device_gives_nan(form, dtype, path, temperatur
         assert all(np.isnan(rounded(x, float64)).all() for x in (value, *gradients))
 
 
+# For a bad row of an argument, the gradients in which only that row is NaN. All others are NaN throughout.
+ONLY_ITS_ROW = {
+    ("info_nce", "query"): {"query"},
+    ("retrieval", "query"): {"query"},
+    # A key meets no query but its own.
+    ("moco", "query"): {"query", "key"},
+    ("moco", "key"): {"query", "key"},
+    # No softmax ties a row's pairs together.
+    ("siglip", "image"): {"image"},
+    ("siglip", "text"): {"text"},
+}
+
+
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 1e30])
 @each_form_type_and_path(lambda *case: main_types(*case) and case[0] != "info_nce")
 def test_a_row_that_is_not_finite_or_whose_norm_overflows_gives_nan(form, dtype, path, poison, normalize):
     case = make(form, 20, 72, dtype).but(normalize=normalize)
+    with on(path):
+        _, clean = case.run(case.differentiable)
     for name in case.embeddings:
         rows = case.arguments[name].copy()
         rows[-1, 5] = rounded(poison if dtype != float64 else poison**10, dtype)
         with on(path):
             value, gradients = case.but(**{name: rows}).run(case.differentiable)
-        assert np.isnan(value) and np.isnan(rounded(gradients[0], float64)).any(), name
+        assert np.isnan(value), name
+        for wrt, got, before in zip(case.differentiable, gradients, clean, strict=True):
+            expected = rounded(before, float64)
+            expected[-1 if wrt in ONLY_ITS_ROW.get((form, name), ()) else ...] = np.nan
+            np.testing.assert_array_equal(rounded(got, float64), expected, f"d{wrt} for a bad {name}")
 
 
 def test_positives_whose_product_overflows_are_not_taken_for_masked():
@@ -129,7 +148,9 @@ def test_nan_in_one_query_stays_in_its_row(form, dtype, path):
         case.arguments["query"][0, 0] = case.arguments["key"][19, 0] = np.nan
         value, gradients = case.run(case.differentiable)
     assert np.isnan(value[[0, 19]]).all() and value[1:19].tobytes() == clean[0][1:19].tobytes()
-    assert gradients[0][1:19].tobytes() == clean[1][0][1:19].tobytes()
+    for got, before in zip(gradients[:2], clean[1], strict=False):
+        assert np.isnan(rounded(got[[0, 19]], float64)).all()
+        assert got[1:19].tobytes() == before[1:19].tobytes()
 
 
 @each_form_type_and_path(main_types, ("nt_xent", "clip", "siglip"))
@@ -142,8 +163,10 @@ def test_logits_in_the_thousands(form, dtype, path):
 
 def test_float16_overflow_of_the_gradient_shows():
     """A loss scaler lowers its scale when it sees this."""
-    _, gradients = make("nt_xent", 20, 72, float16).run(("z1", "z2", "temperature"), 2.0**40)
-    assert not np.isfinite(gradients[0]).all()
+    case = make("nt_xent", 20, 72, float16)
+    value, gradients = case.run(case.differentiable, 2.0**40)
+    assert np.isinf(gradients[0]).all() and np.isinf(gradients[1]).all()
+    case.verify(value, gradients[2:], ("temperature",), 2.0**40)  # these two are float32
 
 
 X, LABELS = np.ones((4, 3), float32), np.zeros(4, int)

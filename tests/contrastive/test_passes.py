@@ -12,6 +12,19 @@ from tests.contrastive.cases import PARAMETERS, each_form_type_and_path, main_ty
 from tests.support import float32, host, rounded
 
 
+def state_shape(form, rows):
+    """For `rows` rows of the first argument."""
+    return {
+        "nt_xent": (2 * rows, 8),
+        "info_nce": (rows, 8),
+        "moco": (rows, 8),
+        "retrieval": (rows, 8),
+        "clip": (2 * rows, 8),
+        "siglip": (rows, 8),
+        "supcon": (rows, 11),
+    }[form]
+
+
 def problem_of(case):
     name = case.loss.__name__
     return getattr(pairs.problems, name)(Call(name), *case.in_order())
@@ -26,8 +39,8 @@ def test_backward_from_the_state_gives_the_bits_of_one_evaluation(form, dtype, p
         gradients = pairs.backward(problem_of(case), state, cupy.asarray(np.float32(3)), wrt)
         together = case.run(wrt, 3.0)
     case.verify(*together, wrt, 3.0)
-    rows = len(next(iter(problem.embeddings.values())))
-    assert (state.shape, state.dtype) == (pairs.OBJECTIVES[case.loss.__name__].state_shape(rows), value.dtype)
+    rows = len(case.arguments[case.embeddings[0]])
+    assert (state.shape, state.dtype) == (state_shape(form, rows), value.dtype)
     assert [host(x).tobytes() for x in (value, *gradients)] == [
         x.tobytes() for x in (together[0], *together[1])
     ]
@@ -68,7 +81,7 @@ def test_the_ranks_average_is_one_process(form, dtype, path):
         with on(path):
             value, state = pairs.forward(share)
             gradients = pairs.backward(share, state, 1.0, wrt)
-        assert state.shape == local.options.objective.state_shape(rows)
+        assert state.shape == state_shape(form, rows)
         mean += host(value) / ranks
         for name, gradient in zip(wrt, gradients, strict=True):
             assert gradient.dtype == (value.dtype if name in gathered else whole.arguments[name].dtype)
@@ -90,4 +103,4 @@ def test_a_rank_gets_its_own_terms_first_view_first():
     accuracy.loss_value(host(value), terms[own])
     gradients = pairs.backward(share, state, cupy.asarray(grad[own]), ("z1", "z2"))
     for got, gradient in zip(gradients, expected, strict=True):
-        accuracy.normwise(host(got), gradient)
+        accuracy.close(host(got), gradient, accuracy.PAIRS)

@@ -5,6 +5,7 @@ References are the textbook formulas, and for the masks their docstrings transcr
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from tests.table.record import Op, by_torch, loss_type, normal, scalar, with_bac
 
 def cross_correlation(z1, z2, standardize=False, eps=1e-5):
     if standardize:
+        z1, z2 = (z - z[0].detach() for z in (z1, z2))  # so that a large mean costs no digits
         z1, z2 = ((z - z.mean(0)) / (z.var(0, correction=0) + eps).sqrt() for z in (z1, z2))
     return z1.T @ z2 / len(z1)
 
@@ -82,6 +84,11 @@ def tall(rng, shape):
     return normal(rng, (max(shape), min(shape)))
 
 
+# Barlow Twins standardises columns, so each has a scale of its own.
+check_barlow_gradient = partial(accuracy.close, bounds=accuracy.BARLOW, axis=0)
+check_correlation = partial(accuracy.close, bounds=accuracy.CORRELATIONS)
+
+
 def barlow(view, **more):
     forward = Op(
         ops.barlow_twins_loss,
@@ -92,7 +99,9 @@ def barlow(view, **more):
         takes_empty=False,
         **more,
     )
-    return with_backward(forward, ops.barlow_twins_loss_backward, barlow_twins, scalar, 2)
+    return with_backward(
+        forward, ops.barlow_twins_loss_backward, barlow_twins, scalar, 2, check_barlow_gradient
+    )
 
 
 def gather(check):
@@ -108,7 +117,14 @@ OPS = [
     *barlow(normal),  # the n × n form, at the generic tests' shapes
     *barlow(tall, options={"lambda_param": 0.3, "eps": 0.1}),  # the d × d form
     Op(ops.cross_correlation, VIEWS, by_torch(cross_correlation)),
-    Op(ops.cross_correlation, VIEWS, by_torch(cross_correlation), {"standardize": True}, takes_empty=False),
+    Op(
+        ops.cross_correlation,
+        VIEWS,
+        by_torch(cross_correlation),
+        {"standardize": True},
+        check=check_correlation,
+        takes_empty=False,
+    ),
     Op(
         ops.ema_update,
         {"target": normal, "online": normal},

@@ -1,9 +1,12 @@
 """The contrastive losses. References are the textbook formulas, on whole matrices of float64 logits."""
 
+from functools import partial
+
 import torch
-from torch.nn.functional import cross_entropy, logsigmoid
+from torch.nn.functional import logsigmoid
 
 import cupyops as ops
+from tests import accuracy
 from tests.table import rows
 from tests.table.record import normal, per_row, scalar
 from tests.table.rows import loss, reduced
@@ -11,6 +14,19 @@ from tests.table.rows import loss, reduced
 
 def similarities(x, y, normalize):
     return rows.normalize(x) @ rows.normalize(y).T if normalize else x @ y.T
+
+
+def minus_log_softmax(logits):
+    """Along rows. The largest logit's 1 stays out of the sum, where it would swallow a tiny loss."""
+    if not logits.numel():
+        return logits
+    top = logits.argmax(1, keepdim=True)
+    shifted = (logits - logits.gather(1, top)).scatter(1, top, 0.0)
+    return shifted.exp().scatter(1, top, 0.0).sum(1, keepdim=True).log1p() - shifted
+
+
+def cross_entropy(logits, targets, reduction="mean"):
+    return reduced(minus_log_softmax(logits)[torch.arange(len(logits)), targets], reduction)
 
 
 def nt_xent(z1, z2, temperature=0.5, normalize=True, reduction="mean"):
@@ -59,8 +75,8 @@ def supcon(z, labels, temperature=0.1, normalize=True, reduction="mean"):
     logits, itself = similarities(z, z, normalize) / temperature, torch.eye(len(z), dtype=torch.bool)
     positive = (labels[:, None] == labels) & ~itself
     counts = positive.sum(1)
-    terms = logits.masked_fill(itself, -1e300).logsumexp(1) - (logits * positive).sum(1) / counts.clamp(min=1)
-    terms = torch.where(counts > 0, terms, 0)
+    terms = minus_log_softmax(logits.masked_fill(itself, -1e300))
+    terms = torch.where(positive, terms, 0).sum(1) / counts.clamp(min=1)
     return reduced(terms[counts > 0] if reduction == "mean" and counts.any() else terms, reduction)
 
 
@@ -82,7 +98,8 @@ few_ids = per_row(lambda rng, shape: rng.integers(-4, 5, shape))
 
 def records(function, arrays, gradients, **options):
     backward = getattr(ops, f"{function.__name__}_backward")
-    return loss(function, backward, FORMULAS[function], arrays, gradients, **options)
+    checks = accuracy.loss_value, partial(accuracy.close, bounds=accuracy.PAIRS)
+    return loss(function, backward, FORMULAS[function], arrays, gradients, checks=checks, **options)
 
 
 TOWERS = {"image": normal, "text": normal}

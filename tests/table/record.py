@@ -24,7 +24,7 @@ class Op:
     options: dict = field(default_factory=dict)
     types: tuple = FLOATS
     # check(got, expected) for each result, or with `check_inputs` check(got, expected, *arrays).
-    check: Callable = accuracy.normwise
+    check: Callable = accuracy.close
     check_inputs: bool = False
     result_type: Callable = lambda dtype: dtype  # of each result, from the type under test
     elementwise: bool = False  # any rank, and the reference is right for every special value
@@ -61,10 +61,10 @@ class Op:
                 map(np.asarray, as_tuple(self.reference(*map(widened, inputs.values()), **self.options)))
             )
 
-    def verify(self, results, inputs):
+    def verify(self, results, inputs, expected=None):
         context = [widened(x) for x in inputs.values()] if self.check_inputs else []
-        for got, expected in zip(results, self.expected(inputs), strict=True):
-            self.check(got, expected, *context)
+        for got, reference in zip(results, expected or self.expected(inputs), strict=True):
+            self.check(got, reference, *context)
 
 
 def run_and_verify(op, inputs, layouts=("dense",)):
@@ -111,7 +111,7 @@ def by_torch(formula):
     return lambda *arrays, **options: formula(*map(torch.tensor, arrays), **options).numpy()
 
 
-def with_backward(forward, backward, formula, grad, gradients, check=accuracy.normwise):
+def with_backward(forward, backward, formula, grad, gradients, check=accuracy.close):
     """A record and its _backward's, whose reference is torch's autograd through `formula`.
 
     `grad` makes the incoming gradient. The first `gradients` arrays are the differentiable ones.

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 import cupyops as ops
-from tests.accuracy import exact, normwise
+from tests.accuracy import exact, summed
 from tests.support import BOOL, FLOATS, NUMBERS
 from tests.table.record import Op, normal
 
@@ -20,7 +20,7 @@ def mean(x, **options):
 def summation(function, reference, arrays, **more):
     def check(got, expected, *inputs):
         magnitudes = reference(*(np.abs(x.astype(float)) for x in inputs), **more.get("options", {}))
-        normwise(got, expected, np.linalg.norm(np.nan_to_num(magnitudes)))
+        summed(got, expected, magnitudes)
 
     return Op(function, arrays, reference, check=check, check_inputs=True, **more)
 

@@ -1,5 +1,7 @@
 """The Row engine's ops. References are the textbook formulas on float64 torch tensors."""
 
+from functools import partial
+
 import torch
 
 import cupyops as ops
@@ -47,28 +49,54 @@ def nt_xent_softmax(similarity, temperature=0.5):
     return torch.softmax((similarity / temperature).masked_fill(diagonal, -torch.inf), 1)
 
 
+def along(op):
+    return partial(accuracy.close, axis=0 if op.options.get("axis") == 0 else -1)
+
+
+def check_cosine(got, expected):
+    """A cosine is a sum of products whose absolute values add up to at most 1."""
+    accuracy.normwise(got, expected)
+    accuracy.elementwise(got, expected, 1.0, accuracy.SUMS)
+
+
+# 1 - cos, 2 - 2 cos and the hinges are differences of terms of about 1.
+check_difference = partial(accuracy.loss_value, bounds=accuracy.ROW_TERMS, cancelling=1.0)
+
+
 def transform(function, backward, formula, check, **more):
     forward = Op(function, {"x": normal}, by_torch(formula), check=check, **more)
-    return with_backward(forward, backward, formula, normal, 1)
+    return with_backward(forward, backward, formula, normal, 1, along(forward))
 
 
 def similarity(x1, grad, **more):
-    forward = Op(ops.cosine_similarity, {"x1": x1, "x2": normal}, by_torch(cosine), **more)
-    return with_backward(forward, ops.cosine_similarity_backward, cosine, grad, 2)
+    forward = Op(
+        ops.cosine_similarity, {"x1": x1, "x2": normal}, by_torch(cosine), check=check_cosine, **more
+    )
+    return with_backward(forward, ops.cosine_similarity_backward, cosine, grad, 2, along(forward))
 
 
-def loss(function, backward, formula, arrays, gradients, thorough=False, **options):
+def loss(
+    function,
+    backward,
+    formula,
+    arrays,
+    gradients,
+    thorough=False,
+    checks=(check_difference, accuracy.close),
+    **options,
+):
+    """`checks` are those of the value and of a gradient."""
     forward = Op(
         function,
         arrays,
         by_torch(formula),
         options,
-        check=accuracy.loss_value,
+        check=checks[0],
         result_type=loss_type,
         thorough=thorough,
     )
     grad = per_row(normal) if options.get("reduction") == "none" else scalar
-    return with_backward(forward, backward, formula, grad, gradients)
+    return with_backward(forward, backward, formula, grad, gradients, checks[1])
 
 
 def signs(rng, shape):

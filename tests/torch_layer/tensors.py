@@ -8,13 +8,12 @@ from torch.utils._pytree import tree_map_only
 
 import cupyops.torch as layer
 import cupysim
-from cupyops._core.loss import LOSSES
 from tests.support import as_tuple, bfloat16
 from tests.table import OPS, usual_type
 
 DEVICE = "cpu" if cupysim.installed() else "cuda"
 SHAPE = (37, 24)
-DIFFERENTIABLE = {op.forward.function for op in OPS if op.forward} | set(LOSSES)
+DIFFERENTIABLE = {op.forward.function for op in OPS if op.forward}
 
 
 def on_device(values, index=0):

@@ -113,7 +113,7 @@ def test_only_the_gradients_that_are_needed_are_made(op):
     for name in every:
         alone, written = backward(every.keys() - {name})
         assert list(alone) == [name]
-        accuracy.normwise(array(alone[name]), array(every[name]))
+        accuracy.close(array(alone[name]), array(every[name]))
         assert written < written_for_all
 
 
@@ -132,16 +132,21 @@ def test_a_contrastive_loss_saves_little_and_scores_once():
 
 
 @pytest.mark.parametrize(
-    ("loss", "formula"), [(layer.byol_loss, rows.byol), (layer.nt_xent_loss, contrastive.nt_xent)]
+    ("loss", "formula", "bounds"),
+    [
+        (layer.byol_loss, rows.byol, accuracy.ROUNDED_ONCE),
+        (layer.nt_xent_loss, contrastive.nt_xent, accuracy.PAIRS),
+    ],
+    ids=["byol_loss", "nt_xent_loss"],
 )
-def test_a_grad_scalers_factor_is_applied_before_rounding(loss, formula):
+def test_a_grad_scalers_factor_is_applied_before_rounding(loss, formula, bounds):
     """Unscaled, these gradients would be float16's last subnormals."""
     x, y = (normal(64, 32, seed=seed).mul(3000).half() for seed in range(2))
     scaler = torch.amp.GradScaler(DEVICE)
     scaler.scale(loss(x.requires_grad_(), y)).backward()
     exact = x.detach().cpu().double().requires_grad_()
     (65536 * formula(exact, y.cpu().double())).backward()
-    accuracy.normwise(array(x.grad), array(exact.grad))
+    accuracy.close(array(x.grad), array(exact.grad), bounds)
 
 
 def test_a_grad_scaler_sees_an_overflow_and_skips_the_step():

@@ -94,7 +94,7 @@ def test_gather_rows_checks_only_when_asked():
     table, indices = normal(4, 3, grad=True), torch.tensor([1, 4], device=DEVICE)
     rows = layer.gather_rows(table, indices)
     rows.sum().backward()
-    assert rows[1].isnan().all()
+    assert torch.equal(rows[0], table[1]) and rows[1].isnan().all()
     assert table.grad[:, 0].tolist() == [0, 1, 0, 0]
     with pytest.raises(IndexError, match=r"^gather_rows: indices must be in \[0, 4\), got 4"):
         layer.gather_rows(table, indices, check=True)

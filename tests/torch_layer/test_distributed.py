@@ -42,7 +42,7 @@ def check_loss_and_averaged_gradients(name, ranks):
     accuracy.loss_value(array(sum(found[name][0] for found in ranks) / RANKS), array(value))
     for found in ranks:
         for got, parameter in zip(found[name][1], whole.parameters(), strict=True):
-            accuracy.normwise(array(got), array(parameter.grad))
+            accuracy.close(array(got), array(parameter.grad), accuracy.PAIRS)
 
 
 def check_own_terms(rank, found):
@@ -60,7 +60,7 @@ def check_bfloat16_gradients(rank, found):
         found["bfloat16"], torch.autograd.grad(RANKS * nt_xent(*views), views), strict=True
     ):
         assert got.dtype == torch.bfloat16
-        accuracy.normwise(array(got), array(whole.chunk(RANKS)[rank]))
+        accuracy.close(array(got), array(whole.chunk(RANKS)[rank]), accuracy.PAIRS)
 
 
 def check_queue(found):

@@ -76,10 +76,12 @@ def check_against_references(op, dtype):
     if is_differentiable(op):
         grad = normal(*results[0].shape, dtype=results[0].dtype)
         backward = next(other for other in OPS if other.forward and other.forward.reference is op.reference)
-        expected = backward.expected({"grad": array(grad), **inputs})
+        inputs = {"grad": array(grad), **inputs}
+        found, expected = [array(x) for x in gradients(results[0], tensors, grad)], backward.expected(inputs)
         # The references stop at the gradients that a _backward gives. gradcheck has the others.
-        for got, reference in zip(gradients(results[0], tensors, grad), expected, strict=False):
-            accuracy.normwise(array(got), reference)
+        backward.verify(found[: len(expected)], inputs)
+        for got, reference in zip(found, expected, strict=False):
+            accuracy.normwise(got, reference)
 
 
 @each_record(is_differentiable)
@@ -121,7 +123,7 @@ def test_strided_tensors_give_the_results_that_were_promised(op, layout):
     with Recorded() as recorded:
         results = both_passes(op, {name: restrided(x) for name, x in tensors_for(op).items()})
     for got, expected in zip(results, both_passes(op, tensors_for(op)), strict=True):
-        accuracy.normwise(array(got), widened(array(expected)))
+        accuracy.close(array(got), widened(array(expected)))
     opcheck(recorded, ("test_faketensor",))
 
 

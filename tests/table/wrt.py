@@ -1,0 +1,17 @@
+"""The names that `value_and_grad` takes in `wrt`, as the API page gives them."""
+
+import cupyops as ops
+
+# For each loss: the default, in its order, then the names that must be asked for.
+WRT = {
+    ops.cosine_similarity: (("x1", "x2"), ()),
+    ops.cosine_embedding_loss: (("x1", "x2"), ()),
+    ops.byol_loss: (("prediction",), ()),
+    ops.triplet_margin_loss: (("anchor", "positive", "negative"), ()),
+    ops.barlow_twins_loss: (("z1", "z2"), ()),
+    ops.nt_xent_loss: (("z1", "z2"), ("temperature",)),
+    ops.info_nce_loss: (("query", "key"), ("negatives", "temperature")),
+    ops.clip_loss: (("image", "text"), ("logit_scale",)),
+    ops.siglip_loss: (("image", "text"), ("logit_scale", "logit_bias")),
+    ops.supcon_loss: (("z",), ("temperature",)),
+}
