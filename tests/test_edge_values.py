@@ -52,9 +52,9 @@ def test_float64_gelu_matches_fifty_digits():
     points = [-12.0, -6.0, -2.0, -0.01, 0.3, 5.0]
     with mpmath.workdps(50):
         values = [float(x * mpmath.ncdf(x)) for x in points]
-        slopes = [float(mpmath.diff(lambda t: t * mpmath.ncdf(t), x)) for x in points]
+        gradients = [float(mpmath.diff(lambda t: t * mpmath.ncdf(t), x)) for x in points]
     assert_values(ops.gelu(device(points, float64)), values, rtol=1e-12)
-    assert_values(ops.gelu_backward(1, device(points, float64)), slopes, rtol=1e-12)
+    assert_values(ops.gelu_backward(1, device(points, float64)), gradients, rtol=1e-12)
 
 
 def test_gradients_at_zero_take_the_negative_branch():

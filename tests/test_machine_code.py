@@ -31,7 +31,7 @@ FAMILIES = {
     "rows_triplet": (lambda x: triplet(x, x, x, swap=True), [LOAD, STORE]),
     "rows_ragged": (lambda x: triplet(*[x[:, 1:]] * 3), [LOAD, STORE]),
     "rows_looped": (lambda x: triplet(*[long_row(x, 80 << 10)] * 3), [LOAD, STORE]),
-    "rows_pieces": (lambda x: triplet(*[long_row(x, 160 << 10)] * 3), [LOAD]),
+    "rows_split": (lambda x: triplet(*[long_row(x, 160 << 10)] * 3), [LOAD]),
     "rows_strided": (lambda x: ops.softmax(x, 0), []),
 }
 

@@ -14,7 +14,7 @@ from tests.support import FLOATS, bfloat16, device, float32, host, rounded, wide
 from tests.table import each_op_and_type, rows
 from tests.table.record import run_and_verify
 
-# With 3 rows: part of a warp, a warp, a block, the widest resident row, a loop, and pieces.
+# With 3 rows: part of a warp, a warp, a block, the widest resident row, a loop, and splits.
 WIDTHS = (1, 3, 1023, 1024, 1025, 8192, 8193, 70001)
 
 
@@ -73,9 +73,9 @@ def test_softmax_of_masked_and_huge_logits(width, axis):
     accuracy.activation(host(ops.softmax(logits, axis)), turned(expected))
 
     grad = rounded(np.random.default_rng(0).normal(size=x.shape), float32)
-    by_x = expected * (grad - np.sum(expected * grad, 1, keepdims=True))
+    dx = expected * (grad - np.sum(expected * grad, 1, keepdims=True))
     got = host(ops.softmax_backward(cupy.asarray(turned(grad)), logits, axis))
-    accuracy.close(got, turned(by_x), axis=axis)
+    accuracy.close(got, turned(dx), axis=axis)
 
 
 def test_softmax_gradient_of_a_confident_row():

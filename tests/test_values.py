@@ -178,7 +178,7 @@ def test_gradient_matches_finite_differences(op):
 
     for name, gradient in zip(inputs, gradients, strict=False):
         direction = rng.normal(size=inputs[name].shape)
-        slope = (weighted_value(name, step * direction) - weighted_value(name, -step * direction)) / (
+        derivative = (weighted_value(name, step * direction) - weighted_value(name, -step * direction)) / (
             2 * step
         )
-        assert np.sum(host(gradient) * direction) == pytest.approx(slope, rel=1e-6, abs=1e-7), name
+        assert np.sum(host(gradient) * direction) == pytest.approx(derivative, rel=1e-6, abs=1e-7), name

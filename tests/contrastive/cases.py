@@ -113,7 +113,7 @@ each_form = pytest.mark.parametrize("form", FORMS)
 
 
 PATHS = {
-    # 40 rows a side in float32, and each row's logits are cut into pieces
+    # 40 rows a side in float32, and each row's logits take several splits
     "blocks": {"pairs_tiles": False, "pairs_block_bytes": 6400, "pairs_min_piece_columns": 16},
     "large_blocks": {"pairs_tiles": False},
     "tiles": {"pairs_tiles": True, "pairs_pieces_bytes": 0},

@@ -173,10 +173,10 @@ B = [[1, 1, 0], [1, 1, 2], [2, 0, -1], [0, -1, 2]]
 @pytest.mark.parametrize("dtype", [float32, float64], ids=str)
 def test_values_of_lightly_pytorch_metric_learning_and_open_clip(dtype):
     a, b, labels = device(A, dtype), device(B, dtype), cupy.asarray([0, 0, 1, 1, 0, 0, 1, 1])
-    nt_xent, (by_temperature,) = ops.value_and_grad(ops.nt_xent_loss, "temperature")(a, b, temperature=0.5)
+    nt_xent, (dtemperature,) = ops.value_and_grad(ops.nt_xent_loss, "temperature")(a, b, temperature=0.5)
     values = {
         1.19622111: nt_xent,
-        0.96712984: by_temperature,
+        0.96712984: dtemperature,
         0.78093026: ops.info_nce_loss(a, b, temperature=0.5),
         0.75816773: ops.clip_loss(a, b, 2.0),
         2.25602010: ops.siglip_loss(a, b, 10.0, -10.0),
@@ -190,9 +190,9 @@ def test_values_of_lightly_pytorch_metric_learning_and_open_clip(dtype):
 def test_a_zero_row_in_float16(path):
     case = Case(ops.nt_xent_loss, {"z1": np.float16([[0, 0], [0, 1]]), "z2": np.float16([[1, 0], [0, 1]])})
     with on(path):
-        value, (by_z1, by_z2) = case.run(("z1", "z2"))
+        value, (dz1, dz2) = case.run(("z1", "z2"))
     assert value == pytest.approx(0.66907853, rel=1e-6)
-    assert not by_z1[0].any() and np.isfinite(by_z1).all() and np.isfinite(by_z2).all()
+    assert not dz1[0].any() and np.isfinite(dz1).all() and np.isfinite(dz2).all()
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)

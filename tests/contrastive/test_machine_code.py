@@ -9,10 +9,10 @@ from tests.support import FLOATS, bfloat16, float16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
 
 
-def kernels_of(form, dtype, width, path, slopes=True):
+def kernels_of(form, dtype, width, path, parameter_gradients=True):
     case = make(form, 8, width, dtype)
     with on(path), launched_kernels() as kernels:
-        case.run(case.differentiable if slopes else case.embeddings)
+        case.run(case.differentiable if parameter_gradients else case.embeddings)
     return kernels
 
 

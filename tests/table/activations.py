@@ -26,11 +26,11 @@ def logistic_gate(a, b=0.0):
     def argument(x):
         return x * (a + b * x * x) if b else a * x
 
-    def slope(x):
+    def derivative(x):
         z = argument(x)
         return expit(z) + vanishing(x * (a + 3 * b * x * x) if b else z, expit(z) * expit(-z))
 
-    return lambda x: vanishing(x, expit(argument(x))), slope
+    return lambda x: vanishing(x, expit(argument(x))), derivative
 
 
 SILU = logistic_gate(1.0)
@@ -52,7 +52,7 @@ def exponential_linear(alpha, scale):
 
 
 def near_root(x):
-    """A gate's slope crosses zero between -1.3 and -0.7, as the difference of two terms of about 0.2."""
+    """A gate's derivative crosses zero between -1.3 and -0.7, as the difference of two terms of about 0.2."""
     return np.where((x > -1.5) & (x < -0.5), 0.2, 0.0)
 
 
@@ -65,10 +65,14 @@ def row(function, arrays, reference, **more):
     return Op(function, arrays, reference, check=accuracy.activation, elementwise=True, **more)
 
 
-def pair(function, backward, value, slope, has_root=False, **more):
+def pair(function, backward, value, derivative, has_root=False, **more):
     forward = row(function, {"x": TAILS}, lambda x, **options: value(x), **more)
     gradient = row(
-        backward, {"grad": normal, "x": TAILS}, lambda g, x, **options: g * slope(x), forward=forward, **more
+        backward,
+        {"grad": normal, "x": TAILS},
+        lambda g, x, **options: g * derivative(x),
+        forward=forward,
+        **more,
     )
     return [
         forward,
@@ -76,12 +80,12 @@ def pair(function, backward, value, slope, has_root=False, **more):
     ]
 
 
-def gated_pair(function, backward, value, slope, **more):
+def gated_pair(function, backward, value, derivative, **more):
     arrays = {"gate": TAILS, "up": normal}
     forward = row(function, arrays, lambda gate, up, **options: value(gate) * up, **more)
 
     def gradients(grad, gate, up, **options):
-        return grad * (slope(gate) * up), grad * value(gate)
+        return grad * (derivative(gate) * up), grad * value(gate)
 
     gradient = row(backward, {"grad": normal, **arrays}, gradients, forward=forward, **more)
     return [forward, replace(gradient, check=check_gate_gradient, check_inputs=True)]

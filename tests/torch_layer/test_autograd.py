@@ -215,7 +215,7 @@ def test_forward_mode_is_refused_and_never_taken_for_zero(op):
 
 
 @torchs_own_warning
-def test_jvp_by_a_temperature_is_refused():
+def test_jvp_with_respect_to_a_temperature_is_refused():
     z, temperature = normal(4, 8), torch.tensor(0.5, device=DEVICE)
     with pytest.raises(NotImplementedError, match="temperature must have no tangent"):
         torch.func.jvp(lambda t: layer.nt_xent_loss(z, z, temperature=t), (temperature,), (temperature,))
