@@ -15,7 +15,7 @@ from bench import contenders
 from bench.measure import device_clock
 from bench.names import COMPILED, CUPY, EAGER, OURS, OURS_BY_CUBLAS
 from bench.works import SMALL_CALL, TINY, WORKS
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 from tests.table import OPS, usual_type
 
 pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")

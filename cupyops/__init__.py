@@ -1,7 +1,7 @@
 """GPU operations for training embedding and self-supervised models, as plain functions on CuPy arrays."""
 
-from . import _core  # noqa: F401  first, since it explains a CuPy that does not load
-from ._activations import (
+from . import _runtime  # noqa: F401  first, since it explains a CuPy that does not load
+from ._ops.activations import (
     elu,
     elu_backward,
     geglu,
@@ -25,7 +25,7 @@ from ._activations import (
     swiglu,
     swiglu_backward,
 )
-from ._arithmetic import (
+from ._ops.arithmetic import (
     abs,
     add,
     clamp,
@@ -40,8 +40,8 @@ from ._arithmetic import (
     square,
     subtract,
 )
-from ._barlow import barlow_twins_loss, barlow_twins_loss_backward, cross_correlation
-from ._contrastive import (
+from ._ops.barlow import barlow_twins_loss, barlow_twins_loss_backward, cross_correlation
+from ._ops.contrastive import (
     clip_loss,
     clip_loss_backward,
     info_nce_loss,
@@ -53,7 +53,7 @@ from ._contrastive import (
     supcon_loss,
     supcon_loss_backward,
 )
-from ._cosine import (
+from ._ops.cosine import (
     byol_loss,
     byol_loss_backward,
     cosine_embedding_loss,
@@ -63,9 +63,9 @@ from ._cosine import (
     normalize,
     normalize_backward,
 )
-from ._ema import ema_update
-from ._gather import gather_rows, gather_rows_backward
-from ._logic import (
+from ._ops.ema import ema_update
+from ._ops.gather import gather_rows, gather_rows_backward
+from ._ops.logic import (
     copy,
     equal,
     fill,
@@ -79,8 +79,8 @@ from ._logic import (
     not_equal,
     where,
 )
-from ._masks import random_mask, random_token_mask
-from ._math import (
+from ._ops.masks import random_mask, random_token_mask
+from ._ops.math import (
     acos,
     acosh,
     asin,
@@ -106,12 +106,12 @@ from ._math import (
     tan,
     tanh,
 )
-from ._matmul import matmul
-from ._queue import enqueue
-from ._reductions import max, mean, min, sum
-from ._softmax import nt_xent_softmax, softmax, softmax_backward
-from ._triplet import triplet_margin_loss, triplet_margin_loss_backward
-from ._value_and_grad import value_and_grad
+from ._ops.matmul import matmul
+from ._ops.queue import enqueue
+from ._ops.reductions import max, mean, min, sum
+from ._ops.softmax import nt_xent_softmax, softmax, softmax_backward
+from ._ops.triplet import triplet_margin_loss, triplet_margin_loss_backward
+from ._ops.value_and_grad import value_and_grad
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import cupyops as ops
 
-from ._core.diagnosis import cache_folder, faults
+from ._runtime.diagnosis import cache_folder, faults
 
 _PACKAGES = ("numpy", "ml-dtypes", "ml_dtypes", "torch", "cupy", "nvidia-cublas", "nvidia-cuda-nvrtc")
 

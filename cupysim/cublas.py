@@ -85,12 +85,12 @@ class _Matrices(NamedTuple):
             return
         if self.address % self.dtype.itemsize:
             raise _refusal(f"{self.name} is misaligned")
-        memory.check(*self._span(), f"cublas_gemm: {self.name} spans")
+        memory.check(*self.span(), f"cublas_gemm: {self.name} spans")
         if machine.device_of(self.address) != device:
             raise KernelFault(f"cublas_gemm: {self.name} belongs to another device than the handle")
 
     def view(self) -> np.ndarray:
-        start, size = self._span()
+        start, size = self.span()
         buffer = memoryview((ctypes.c_char * size).from_address(start))
         strides = [step * self.dtype.itemsize for step in (self.stride, 1, self.leading)]
         shape = self.batch, self.rows, self.columns
@@ -109,7 +109,7 @@ class _Matrices(NamedTuple):
         for columns in self._columns():
             machine.mark_rows_written(*columns)
 
-    def _span(self) -> tuple[int, int]:
+    def span(self) -> tuple[int, int]:
         """The lowest address, and the bytes from there to the end."""
         reach, size = (self.batch - 1) * self.stride, self.dtype.itemsize
         elements = abs(reach) + (self.columns - 1) * self.leading + self.rows
@@ -208,11 +208,13 @@ class Cublas:
 
 def _check_overlap(result: _Matrices, inputs: tuple[_Matrices, ...]) -> None:
     """cuBLAS takes these calls, and gives an undefined result."""
-    written = result.view()
-    if np.shares_memory(written[0], written[1:]):
+    if result.batch > 1 and np.shares_memory((written := result.view())[0], written[1:]):
         raise KernelFault("cublas_gemm: the matrices of C overlap each other")
+    start, size = result.span()
     for operand in inputs:
-        if np.shares_memory(written, operand.view()):
+        other_start, other_size = operand.span()
+        near = start < other_start + other_size and other_start < start + size
+        if near and np.shares_memory(result.view(), operand.view()):
             raise KernelFault(f"cublas_gemm: C overlaps {operand.name}")
 
 

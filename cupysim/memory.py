@@ -6,6 +6,8 @@ from collections.abc import Callable
 from .errors import KernelFault
 from .native import machine
 
+on_unknown_address: list[Callable[[int], None]] = []  # for those who put off adopting memory
+
 
 def adopt(owner: object, address: int, size: int, device: int) -> Callable[[], object]:
     """Makes exactly `size` bytes of host memory an allocation of `device`, all of it counted as written.
@@ -35,5 +37,8 @@ def expose(address: int, size: int) -> None:
 
 def check(address: int, size: int, action: str) -> None:
     """Faults unless the range lies within one allocation."""
+    if machine.device_of(address) < 0:
+        for adopt_late in on_unknown_address:
+            adopt_late(address)
     if problem := machine.check_range(address, size):
         raise KernelFault(f"{action} {size} bytes at {address:#x}: {problem.decode()}")

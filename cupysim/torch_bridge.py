@@ -1,10 +1,11 @@
 """Lets torch's CPU tensors stand in for CUDA tensors, and answers torch.cuda's calls on devices and streams.
 
-A storage becomes memory of the current device when it is first asked for its device or exported through
-DLPack, and stays there. Its tensors still say `device="cpu"`, so torch runs its own operations as usual.
-`cupysim.install` switches this on if the program imports torch, and only then.
+A storage becomes memory of the current device when it is first asked for its device or its address, or
+exported through DLPack, and stays there. Its tensors still say `device="cpu"`, so torch runs its own
+operations as usual. `cupysim.install` switches this on if the program imports torch, and only then.
 """
 
+import collections
 import contextlib
 import ctypes
 import threading
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from . import memory
+from .native import state
 
 _HOST = -1
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
@@ -27,6 +29,7 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_own_data_ptr, _own_get_device = torch._C.TensorBase.data_ptr, torch._C.TensorBase.get_device
 _export, _import = dlpack.to_dlpack, torch._C._from_dlpack
 _own_dlpack, _own_dlpack_device = Tensor.__dlpack__, Tensor.__dlpack_device__
 
@@ -37,31 +40,67 @@ class _Placement(NamedTuple):
     release: Callable[[], object] = lambda: None
 
 
-_placements: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Placement]" = weakref.WeakKeyDictionary()
+_PLACEMENT = "_cupysim_placement"  # an attribute of the storage, which keeps its Python object for life
+# While kernels are skipped, adopting each new tensor would count as the program's host time.
+_postponed: "collections.deque[weakref.ref[Tensor]]" = collections.deque(maxlen=64)
 
 
 def place(tensor: Tensor, device: int | None) -> Tensor:
     """Says that a tensor's storage is on this simulated device, or with None that it is host memory."""
     storage = tensor.untyped_storage()
-    if storage in _placements:
-        _placements[storage].release()
-    _placements[storage] = _Placement(_HOST if device is None else device)
+    if placement := getattr(storage, _PLACEMENT, None):
+        placement.release()
+    setattr(storage, _PLACEMENT, _Placement(_HOST if device is None else device))
     return tensor
 
 
-def _get_device(tensor: Tensor) -> int:
-    has_own_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    if not (tensor.is_cpu and tensor.layout is torch.strided and has_own_memory):
-        return torch._C.TensorBase.get_device(tensor)
+def _stands_in(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and tensor.is_cpu and tensor.layout is torch.strided
+
+
+def _adopt(tensor: Tensor) -> int:
+    """Makes the storage device memory, and gives its device."""
+    if not _stands_in(tensor):
+        return _own_get_device(tensor)
     storage = tensor.untyped_storage()
-    placement = _placements.get(storage) or _Placement(cupy.cuda.runtime.getDevice())
+    placement = getattr(storage, _PLACEMENT, None) or _Placement(cupy.cuda.runtime.getDevice())
     extent = storage.data_ptr(), storage.nbytes()
     if placement.extent != extent and placement.device != _HOST:  # new, or resized since
         placement.release()
-        _placements[storage] = _Placement(
-            placement.device, extent, memory.adopt(storage, *extent, placement.device)
-        )
+        release = memory.adopt(storage, *extent, placement.device)
+        setattr(storage, _PLACEMENT, _Placement(placement.device, extent, release))
     return placement.device
+
+
+def _adopt_postponed(address: int) -> None:
+    """The storage that holds this address, if a tensor of it was asked for its address lately."""
+    for reference in reversed(list(_postponed)):
+        if (tensor := reference()) is not None and _stands_in(tensor):
+            storage = tensor.untyped_storage()
+            if 0 <= address - storage.data_ptr() < storage.nbytes():
+                return _adopt_if_possible(tensor)
+
+
+def _adopt_if_possible(tensor: Tensor) -> None:
+    with contextlib.suppress(ValueError):  # it straddles an allocation, and a kernel that uses it will fault
+        _adopt(tensor)
+
+
+def _get_device(tensor: Tensor) -> int:
+    if not (state.skipping and _stands_in(tensor)):
+        return _adopt(tensor)
+    placement = getattr(tensor.untyped_storage(), _PLACEMENT, None)
+    return int(placement.device if placement else cupy.cuda.runtime.getDevice())
+
+
+def _data_ptr(tensor: Tensor) -> int:
+    address = _own_data_ptr(tensor)
+    if state.skipping:
+        _postponed.append(weakref.ref(tensor))
+    else:
+        _adopt_if_possible(tensor)
+    return address
 
 
 def _device_field(capsule: object) -> "ctypes.Array[ctypes.c_int32]":
@@ -77,12 +116,12 @@ def _on_device(capsule: object, device: int) -> object:
 
 
 def _to_dlpack(tensor: Tensor) -> object:
-    return _on_device(_export(tensor), _get_device(tensor))
+    return _on_device(_export(tensor), _adopt(tensor))
 
 
 def _dlpack(tensor: Tensor, *, stream: int | None = None, **options: Any) -> object:
     """A consumer that names no stream, such as NumPy, gets host memory."""
-    return _on_device(_own_dlpack(tensor, **options), _HOST if stream is None else _get_device(tensor))
+    return _on_device(_own_dlpack(tensor, **options), _HOST if stream is None else _adopt(tensor))
 
 
 def _dlpack_device(tensor: Tensor) -> tuple[int, int]:
@@ -154,6 +193,11 @@ def _current_stream(device: Any = None) -> _Stream:
     return _current.by_device.get(index) or _current.by_device.setdefault(index, _default_stream(index))
 
 
+def _current_raw_stream(index: int) -> int:
+    stream = _current.by_device.get(index)
+    return 0 if stream is None else stream.cuda_stream
+
+
 def _set_stream(stream: _Stream) -> None:
     cupy.cuda.runtime.setDevice(stream.device_index)
     _current.by_device[stream.device_index] = stream
@@ -182,12 +226,17 @@ class _Device(cupy.cuda.Device):
 
 
 _ANSWERS: dict[object, dict[str, object]] = {
-    Tensor: {"get_device": _get_device, "__dlpack__": _dlpack, "__dlpack_device__": _dlpack_device},
+    Tensor: {
+        "data_ptr": _data_ptr,
+        "get_device": _get_device,
+        "__dlpack__": _dlpack,
+        "__dlpack_device__": _dlpack_device,
+    },
     dlpack: {"to_dlpack": _to_dlpack},
     torch: {"to_dlpack": _to_dlpack},
     torch._C: {
         "_from_dlpack": _from_dlpack,
-        "_cuda_getCurrentRawStream": lambda device: _current_stream(device).cuda_stream,
+        "_cuda_getCurrentRawStream": _current_raw_stream,
     },
     torch.cuda: {
         "Stream": _Stream,
@@ -205,6 +254,7 @@ _ANSWERS: dict[object, dict[str, object]] = {
 
 
 def switch_on() -> None:
+    memory.on_unknown_address.append(_adopt_postponed)
     for owner, answers in _ANSWERS.items():
         for name, answer in answers.items():
             setattr(owner, name, answer)

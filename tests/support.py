@@ -1,10 +1,12 @@
 """Moving arrays to the device in a chosen layout, and back."""
 
+from contextlib import contextmanager
+
 import cupy
 import ml_dtypes
 import numpy as np
 
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 
 float16, bfloat16, float32, float64 = FLOATS = tuple(
     map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
@@ -15,8 +17,19 @@ BOOL = np.dtype(bool)
 
 
 def tuned_paths():
-    """A context in which even tiny arrays take the tuned kernels."""
-    return tuning.override(map_min_elements=1, reduce_min_elements=1)
+    """A context in which even tiny arrays take the tuned kernels, and each temporary has exact bounds."""
+    return tuning.override(map_min_elements=1, reduce_min_elements=1, separate_temporaries=True)
+
+
+@contextmanager
+def tf32_in_cupy():
+    """What CUPY_TF32=1 sets."""
+    before = cupy._core.get_compute_type(float32)
+    cupy._core.set_compute_type(float32, cupy._core._routines_linalg.COMPUTE_TYPE_TF32)
+    try:
+        yield
+    finally:
+        cupy._core.set_compute_type(float32, before)
 
 
 def rounded(values, dtype):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cupyops as ops
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 from tests import accuracy
 from tests.support import device, float16, host, widened
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cupyops as ops
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 from tests.support import FLOATS, bfloat16, device, float32, tuned_paths
 from tests.table import activations, each_op_and_type, elementwise, reductions, rows
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code

@@ -6,7 +6,7 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._core import blas, tuning
+from cupyops._runtime import blas, tuning
 from tests import accuracy
 from tests.support import FLOATS, bfloat16, device, float16, float32, host, widened
 

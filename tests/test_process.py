@@ -9,14 +9,14 @@ from cuda.pathfinder import DynamicLibNotFoundError
 
 import cupyops as ops
 from cupyops import __main__ as report
-from cupyops._core import diagnosis
+from cupyops._runtime import diagnosis
 from tests.process import python
 from tests.support import device, host
 
 IMPORT_THEN_FORK = """
 import os
 import cupy, cupyops
-from cupyops._core import launch, sources
+from cupyops._runtime import launch, sources
 
 assert launch._compiled.cache_info().misses == sources.source.cache_info().misses == 0
 if os.fork() == 0:

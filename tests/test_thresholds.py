@@ -8,8 +8,8 @@ import pytest
 import scipy.special
 
 import cupyops as ops
-from cupyops._core.geometry import shape_words
-from cupyops._core.tuning import TUNING
+from cupyops._runtime.params import extent
+from cupyops._runtime.tuning import TUNING
 from tests import accuracy
 from tests.support import FLOATS, bfloat16, float32, host, rounded, tuned_paths, view_of, widened
 from tests.toolchain import launched_kernels
@@ -32,7 +32,7 @@ def every_other(axes):
 
 def test_division_by_multiplication_is_exact():
     for size in (1, 2, 3, 7, 1000, 2**31 + 7, 2**40 - 1):
-        _, multiplier, shift = shape_words([size])
+        _, multiplier, shift = extent(size).values()
         for n in (0, size - 1, size, 12345 * size - 1, 2**62 + 1, 2**63 - 1):
             assert multiplier < 2**64
             assert 2 * n * multiplier >> 64 >> shift == n // size
@@ -121,7 +121,7 @@ def test_no_axes_reduce_nothing():
         (8192, ["kResident"]),
         (8196, ["kLooped"]),
         (3 * 8192, ["kLooped"]),
-        (3 * 8192 + 4, ["kGatherPieces", "kFinishPieces"]),
+        (3 * 8192 + 4, ["kGatherSplits", "kFinishSplits"]),
     ],
 )
 def test_rows(width, kernels):

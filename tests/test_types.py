@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import cupyops as ops
-from cupyops._core import dtypes, launch, map
+from cupyops._engines.map import run as map_engine
+from cupyops._runtime import dtypes, launch
 from tests import accuracy
 from tests.support import (
     BOOL,
@@ -140,7 +141,7 @@ def test_new_parameters_and_sizes_compile_nothing():
         ops.leaky_relu(x, value)
         ops.divide(x, value)
         ops.triplet_margin_loss(x, x, x, margin=value, eps=value, reduction="none")
-        return launch._compiled.cache_info().misses, map._elementwise_kernel.cache_info().misses
+        return launch._compiled.cache_info().misses, map_engine._elementwise_kernel.cache_info().misses
 
     with tuned_paths():
         assert work(8, 0.1) == work(13, 0.2)

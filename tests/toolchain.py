@@ -13,8 +13,8 @@ from unittest import mock
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from cupyops._core import launch
-from cupyops._core.diagnosis import cache_folder
+from cupyops._runtime import launch, tuning
+from cupyops._runtime.diagnosis import cache_folder
 
 ARCHITECTURES = (75, 80, 86, 90, 100, 120)
 SPILL_FREE = (80, 90)
@@ -40,7 +40,8 @@ def launched_kernels():
             kernels.append(kernel)
         return compiled(kernel, device)
 
-    with mock.patch.object(launch, "_compiled", record):
+    # An override drops the plans, whose launches keep their compiled kernels.
+    with tuning.override(), mock.patch.object(launch, "_compiled", record):
         yield kernels
 
 

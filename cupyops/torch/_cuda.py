@@ -1,12 +1,46 @@
-"""Every call into torch.cuda: makes CuPy work on torch's device and stream, in torch's memory."""
+"""Every call into torch.cuda: makes CuPy work on torch's device and stream, and in torch's memory."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 import torch
 
-_UINT8 = torch.uint8
+Result = TypeVar("Result")
+
+
+class _Handle:
+    """A raw stream, in the form in which CuPy takes another library's."""
+
+    def __init__(self, handle: int) -> None:
+        # torch's default stream is 0, which CuPy can be told to take for the per-thread stream.
+        self._handle = handle or cupy.cuda.runtime.streamLegacy
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+@cache
+def _stream(index: int, handle: int) -> cupy.cuda.Stream:
+    return cupy.cuda.Stream.from_external(_Handle(handle))
+
+
+def on_stream(index: int, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls `work` with this thread's CuPy calls going to the device `index`, on torch's current stream."""
+    if index != cupy.cuda.runtime.getDevice():
+        # The two libraries share the driver's current device. CuPy's own way back to a device that torch
+        # has never used would start a context there.
+        with torch.cuda.device(index):
+            return on_stream(index, work, *arguments)
+    # `with stream` would forget a stream that the program chose with `use`.
+    previous = cupy.cuda.get_current_stream(index)
+    try:
+        # The raw handle, as Triton takes it: torch.cuda.current_stream builds an object for every call.
+        _stream(index, torch._C._cuda_getCurrentRawStream(index)).use()
+        return work(*arguments)
+    finally:
+        previous.use()
 
 
 class Buffer(cupy.cuda.UnownedMemory):
@@ -15,56 +49,30 @@ class Buffer(cupy.cuda.UnownedMemory):
     tensor: torch.Tensor
 
 
-class _Queue:
-    """One of torch's streams as CuPy sees it, with the allocator of its device."""
+def in_torchs_memory(index: int, work: Callable[[], Result]) -> Result:
+    """`on_stream`, for work that allocates CuPy arrays rather than running a plan."""
 
-    def __init__(self, index: int, handle: int) -> None:
-        self.device = named_device(index)
-        # torch's default stream is 0, which CuPy can be told to take for the per-thread stream.
-        self._handle = handle or cupy.cuda.runtime.streamLegacy
-        self.stream = cupy.cuda.Stream.from_external(self)
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._handle
-
-    def allocate(self, size: int) -> cupy.cuda.MemoryPointer:
-        tensor = torch.empty(size, dtype=_UINT8, device=self.device)
-        buffer = Buffer(tensor.data_ptr(), size, None, tensor.get_device())
+    def allocate(size: int) -> cupy.cuda.MemoryPointer:
+        tensor = torch.empty(size, dtype=torch.uint8, device=named_device(index))
+        buffer = Buffer(tensor.data_ptr(), size, None, index)
         buffer.tensor = tensor
         return cupy.cuda.MemoryPointer(buffer, 0)
 
+    with cupy.cuda.using_allocator(allocate):
+        return on_stream(index, work)
 
-_queue = cache(_Queue)
+
+def allows_rounding(first: object) -> bool:
+    """Whether precision="auto" means "high" for a call with this first argument."""
+    # A CPU tensor is served only where it stands in for a CUDA tensor, and then so does its autocast.
+    stands_in = isinstance(first, torch.Tensor) and first.is_cpu
+    autocast = torch.is_autocast_enabled("cuda") or (stands_in and torch.is_autocast_enabled("cpu"))
+    return autocast or _allows_tf32()
 
 
-class Scope:
-    """Inside, this thread's CuPy calls go to the device `index` and to torch's current stream on it."""
-
-    __slots__ = ("_allocator", "_device", "_index", "_previous_stream")
-
-    def __init__(self, index: int) -> None:
-        self._index = index
-
-    def __enter__(self) -> None:
-        index = self._index
-        # The raw handle, as Triton takes it: torch.cuda.current_stream builds an object for every call.
-        queue = _queue(index, torch._C._cuda_getCurrentRawStream(index))
-        # The two libraries share the driver's current device. CuPy's own way back to a device that torch
-        # has never used would start a context there.
-        self._device = torch.cuda.device(index) if index != cupy.cuda.runtime.getDevice() else None
-        if self._device:
-            self._device.__enter__()
-        # `with stream` would forget a stream that the program chose with `use`.
-        self._previous_stream = cupy.cuda.get_current_stream(index)
-        queue.stream.use()
-        self._allocator = cupy.cuda.using_allocator(queue.allocate)
-        self._allocator.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self._allocator.__exit__(None, None, None)
-        self._previous_stream.use()
-        if self._device:
-            self._device.__exit__(*error)
+@torch.compiler.assume_constant_result  # torch.compile guards on this setting by itself
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def device_index(device: torch.device | None) -> int:

@@ -1,14 +1,15 @@
 """All communication: rows go to every rank, and their gradients return to their owners."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.call import Call, _type_name
-from ._bridge import CUPY_TYPES, device_of
-from ._operator import register
+from .._runtime.call import Call, type_name
+from ._bridge import CUPY_TYPES
+from ._call import TorchCall
+from ._library import register
 
 _MOST_TENSORS = 3  # that one call compares
 _TYPES = list(CUPY_TYPES)
@@ -23,10 +24,20 @@ def gather(
     """
     if not isinstance(group, dist.ProcessGroup):
         needed = "be None or a process group that this rank is in"
-        raise TypeError(call.message("group", needed, _type_name(group)))
+        raise TypeError(call.message("group", needed, type_name(group)))
     every = {**tensors, **compared}
     detached = [x.detach() for x in every.values()]
     return _gather(detached, len(tensors), call.name, " ".join(every), group.group_name, group.size())
+
+
+def gather_arguments(
+    call: Call, group: "dist.ProcessGroup", named: dict[str, Any], names: tuple[str, ...]
+) -> list[Tensor | None]:
+    """Each of `names` over all ranks, or None if it is not given. The first argument is compared too."""
+    sent, first = {name: named[name] for name in names if named[name] is not None}, next(iter(named))
+    joined = gather(call, group, sent, {} if first in sent else {first: named[first]})
+    gathered = dict(zip(sent, joined, strict=True))
+    return [gathered.get(name) for name in names]
 
 
 def process_group(name: str) -> "dist.ProcessGroup":
@@ -41,7 +52,7 @@ def own_share(gradient: Tensor, like: Tensor, group: "dist.ProcessGroup") -> Ten
     return share.to(like.dtype)
 
 
-class _Look(NamedTuple):
+class _Metadata(NamedTuple):
     """What the ranks compare of a tensor. All 0 is one that was not given."""
 
     given: int = 0
@@ -56,15 +67,17 @@ class _Look(NamedTuple):
 
 def _compare(call: Call, tensors: dict[str, Tensor], group: "dist.ProcessGroup") -> None:
     """The message has one size whatever the arguments are, so no mistake in them leaves a rank waiting."""
-    looks = [_Look(1, len(x) if x.ndim else 0, x.numel(), _TYPES.index(x.dtype)) for x in tensors.values()]
+    metadata = [
+        _Metadata(1, len(x) if x.ndim else 0, x.numel(), _TYPES.index(x.dtype)) for x in tensors.values()
+    ]
     # Where the group can send host memory, the host need not wait for the device.
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else next(iter(tensors.values())).device
-    own = torch.tensor(looks + [_Look()] * (_MOST_TENSORS - len(looks)), device=device)
-    names = [*tensors, *["the optional tensors"] * (_MOST_TENSORS - len(looks))]
+    own = torch.tensor(metadata + [_Metadata()] * (_MOST_TENSORS - len(metadata)), device=device)
+    names = [*tensors, *["the optional tensors"] * (_MOST_TENSORS - len(metadata))]
     every = _joined(own[None], group).transpose(0, 1).tolist()
     for name, by_rank in zip(names, every, strict=True):
-        if any(look != by_rank[0] for look in by_rank):
-            got = ", ".join(f"{_Look(*look)} on rank {rank}" for rank, look in enumerate(by_rank))
+        if any(each != by_rank[0] for each in by_rank):
+            got = ", ".join(f"{_Metadata(*each)} on rank {rank}" for rank, each in enumerate(by_rank))
             raise ValueError(call.message(name, "have the same rows, width and type on every rank", got))
 
 
@@ -85,9 +98,10 @@ def _compare_and_join(
     tensors: list[Tensor], joined: int, function: str, arguments: str, group: str, ranks: int
 ) -> list[Tensor]:
     named, members = dict(zip(arguments.split(), tensors, strict=True)), process_group(group)
+    call = TorchCall(function)
     for argument, x in named.items():
-        device_of(function, argument, x)
-    _compare(Call(function), named, members)
+        call.array(argument, x)
+    _compare(call, named, members)
     return [_joined(x, members) for x in tensors[:joined]]
 
 

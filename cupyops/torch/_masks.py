@@ -1,18 +1,19 @@
 """Random masks that depend only on a seed and a position. They neither use nor move torch's generators."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .. import _masks as arrays
-from .._core.call import Call, Real
-from .._core.dtypes import NUMBERS_AND_BOOL
+from .._ops import masks as arrays
+from .._runtime.call import Call, Real
+from .._runtime.dtypes import NUMBERS_AND_BOOL
 from ._bridge import CUPY_TYPES, to_torch
-from ._checks import TorchCall
-from ._cuda import Scope, device_index, named_device
-from ._operator import register
+from ._call import TorchCall
+from ._cuda import device_index, in_torchs_memory, named_device
+from ._library import register
 
 Device: TypeAlias = torch.device | str | int | None
 
@@ -24,7 +25,7 @@ def _words(call: Call, argument: str, value: int) -> list[int]:
     return [value // _WORD, value % _WORD]
 
 
-def _stream(seed: list[int], offset: list[int]) -> dict[str, int]:
+def _stream(seed: list[int], offset: list[int]) -> dict[str, Any]:
     return {"seed": seed[0] * _WORD + seed[1], "offset": offset[0] * _WORD + offset[1]}
 
 
@@ -44,8 +45,8 @@ def _index(function: str, device: torch.device | None) -> int:
 def _run_mask(
     shape: list[int], ratio: float, seed: list[int], offset: list[int], dtype: torch.dtype, device: Any
 ) -> Tensor:
-    with Scope(_index("random_mask", device)):
-        return to_torch(arrays.random_mask(shape, ratio, **_stream(seed, offset), dtype=CUPY_TYPES[dtype]))
+    draw = partial(arrays.random_mask, shape, ratio, **_stream(seed, offset), dtype=CUPY_TYPES[dtype])
+    return to_torch(in_torchs_memory(_index("random_mask", device), draw))
 
 
 def _empty_mask(
@@ -57,15 +58,14 @@ def _empty_mask(
 def _run_token_mask(
     batch: int, length: int, ratio: float, seed: list[int], offset: list[int], prefix: int, device: Any
 ) -> tuple[Tensor, ...]:
-    with Scope(_index("random_token_mask", device)):
-        indices = arrays.random_token_mask(batch, length, ratio, **_stream(seed, offset), num_prefix=prefix)
-        return tuple(map(to_torch, indices))
+    draw = partial(arrays.random_token_mask, batch, length, ratio, **_stream(seed, offset), num_prefix=prefix)
+    return tuple(map(to_torch, in_torchs_memory(_index("random_token_mask", device), draw)))
 
 
 def _empty_token_mask(
     batch: int, length: int, ratio: float, seed: object, offset: object, prefix: int, device: Any
 ) -> tuple[Tensor, ...]:
-    kept = arrays._kept_tokens(length, Call("random_token_mask").finite("mask_ratio", ratio, 0, 1), prefix)
+    kept = arrays.kept_tokens(length, Call("random_token_mask").finite("mask_ratio", ratio, 0, 1), prefix)
     device = named_device(_index("random_token_mask", device))
     counts = kept, length - kept, length
     return tuple(torch.empty((batch, count), dtype=torch.int64, device=device) for count in counts)
@@ -108,7 +108,7 @@ def random_mask(
         needed = f"be torch's {NUMBERS_AND_BOOL.description}"
         raise TypeError(call.message("dtype", needed, repr(dtype)))
     return _random_mask(
-        arrays._checked_shape(call, shape),
+        arrays.checked_shape(call, shape),
         call.real("drop_ratio", drop_ratio),
         _words(call, "seed", seed),
         _words(call, "offset", offset),

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _ema, _queue
-from .._core import ema
-from .._core.call import Call, Real
+from .._ops import ema
+from .._ops.queue import enqueue as enqueue_arrays
+from .._runtime.call import Real
 from . import _distributed
-from ._bridge import CUPY_TYPES, all_to_cupy, device_of, to_cupy
-from ._checks import TorchCall
-from ._cuda import Scope
-from ._operator import register, register_bridged
+from ._bridge import CUPY_TYPES, to_cupy
+from ._call import TorchCall, TracedCall
+from ._cuda import in_torchs_memory
+from ._library import register
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -22,31 +22,39 @@ Model: TypeAlias = Tensor | Iterable[Tensor] | torch.nn.Module
 
 
 def _run_ema(target: list[Tensor], online: list[Tensor], host_momentum: Tensor) -> None:
-    momentum = Call("ema_update").finite("momentum", host_momentum.item(), 0, 1)
-    with Scope(device_of("ema_update", "target[0]", target[0])):
+    call = TorchCall("ema_update")
+    momentum = call.finite("momentum", host_momentum.item(), 0, 1)
+
+    def update() -> None:
         if len(target) == len(online) and _update_by_address(target + online, momentum):
             return
         for argument, tensors in (("target", target), ("online", online)):
             for i, x in enumerate(tensors):
-                device_of("ema_update", f"{argument}[{i}]", x)
-        _ema.ema_update(target=all_to_cupy(target), online=all_to_cupy(online), momentum=momentum)
+                call.array(f"{argument}[{i}]", x)
+        ema.ema_update(target=to_cupy(target), online=to_cupy(online), momentum=momentum)
+
+    in_torchs_memory(call.array("target[0]", target[0]).get_device(), update)
 
 
 def _update_by_address(tensors: list[Tensor], momentum: float) -> bool:
     """False if the tensors need the general path. A DLPack view of each would cost far more than this."""
     strided, cupy_type = torch.strided, CUPY_TYPES.get
-    forms: tuple[Any, ...] = tuple(
+    described: tuple[Any, ...] = tuple(
         [
             (x.get_device(), cupy_type(x.dtype), x.shape, None if x.is_contiguous() else x.stride())
             for x in tensors
             if x.layout is strided
         ]
     )
-    return len(forms) == len(tensors) and ema.update(forms, [x.data_ptr() for x in tensors], momentum)
+    return len(described) == len(tensors) and ema.update_by_address(
+        described, [x.data_ptr() for x in tensors], momentum
+    )
 
 
 def _run_enqueue(queue: Tensor, keys: Tensor, position: int) -> None:
-    _queue.enqueue(to_cupy(queue), to_cupy(keys), position)
+    call = TorchCall("enqueue")
+    ring, rows = to_cupy([call.array("queue", queue), call.array("keys", keys)])
+    in_torchs_memory(queue.get_device(), lambda: enqueue_arrays(ring, rows, position))
 
 
 _ema_update = register(
@@ -57,12 +65,11 @@ _ema_update = register(
     mutates=("target",),
     capturable=False,  # a CUDA graph would freeze the momentum
 )
-_enqueue = register_bridged(
+_enqueue = register(
     "enqueue",
-    "Tensor(a!) queue, Tensor keys, SymInt position",
+    "(Tensor(a!) queue, Tensor keys, SymInt position) -> ()",
     _run_enqueue,
     lambda *_: None,
-    result="()",
     mutates=("queue",),
     capturable=False,  # Inductor would record a CUDA graph for each position
 )
@@ -73,7 +80,7 @@ def _tensors(call: TorchCall, argument: str, model: Model) -> list[Tensor]:
         return list(model.parameters())
     if isinstance(model, Mapping):
         raise TypeError(call.message(argument, "be a module, a tensor or a list of tensors", "a mapping"))
-    tensors = _ema._listed(call, argument, model)
+    tensors = ema.listed(call, argument, model)
     for i, x in enumerate(tensors):
         if not isinstance(x, Tensor):
             call.tensor(argument if x is model else f"{argument}[{i}]", x)
@@ -102,9 +109,9 @@ def enqueue(queue: Tensor, keys: Tensor, position: int, *, group: "ProcessGroup 
     With `group`, every rank writes the keys of all ranks, in rank order. No gradient is recorded. Call it
     after the backward pass of a loss that had the queue as its `negatives`.
     """
-    call = TorchCall("enqueue")
-    queue, keys = call.tensor("queue", queue), call.tensor("keys", keys)
-    position = call.int64("position", position)
+    call = TracedCall("enqueue")
+    queue, keys = call.array("queue", queue), call.array("keys", keys)
+    position = call.integer("position", position)
     with torch.no_grad():
         if group is not None:
             (keys,) = _distributed.gather(call, group, {"keys": keys}, {})

@@ -1,4 +1,4 @@
-// From a flat position to an address, without a division. geometry.py fills these structs.
+// From a flat position to an address, without a division. params.py fills these structs.
 #pragma once
 #include "common/types.cuh"
 

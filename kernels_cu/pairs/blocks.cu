@@ -1,113 +1,122 @@
 // The cuBLAS path's two kernels. Each reads one block of products of stored rows, `own` by `other`.
 #include "common/pack.cuh"
 #include "common/team.cuh"
-#include "pairs/scorers.cuh"
+#include "pairs/epilogue.cuh"
 
 namespace cupyops {
 
 constexpr int kBlockThreads = 256;
 
-// With `Ids`, rows that share an id are left out, unless the scorer takes them for positives.
-template <class Scorer, bool Ids>
-struct Relation {
+// With `Ids`, rows that share an id are left out, unless the epilogue takes them for positives.
+template <class Epilogue, bool Ids>
+struct Mask {
   bool same_id, masked;
 
-  __device__ Relation(const Table& table, const i64* ids, int own, int other)
+  __device__ Mask(const Table& table, const i64* ids, int own, int other)
       : same_id(Ids && table.share_id(own, ids[own], other, ids[other])),
-        masked(table.paired(table.partner(own), other) || (same_id && !Scorer::kLabelled)) {}
+        masked(table.paired(table.partner(own), other) || (same_id && !Epilogue::kLabelled)) {}
 };
 
-struct ScoreWalk {
+struct BlockForwardParams {
   Table table;
   Range own, other;
   Team team;  // adjacent threads along the rows of the block, spaced ones down its columns
   i64 own_stride, other_stride;
-  i64 per_piece;  // of the others; blockIdx.y is the piece
+  i64 per_split;  // of the others; blockIdx.y is the split
   i64 fresh;      // whether this is the first block of these rows
 };
 
-// A team adds the logits of one of its own rows to that row's Stats.
-template <class Scorer, bool Ids, class C = typename Scorer::C>
+// A team adds the logits of one of its own rows to that row's Partial.
+template <class Epilogue, bool Ids, class C = typename Epilogue::C>
 __global__ void __launch_bounds__(kBlockThreads, sizeof(C) == 8 ? 1 : 0)  // left to guess, doubles spill
-    score_block(const __grid_constant__ ScoreWalk walk, const C* __restrict__ products, Facts<C> facts,
-                const i64* __restrict__ ids, typename Scorer::Stats* partials) {
+    block_forward(const __grid_constant__ BlockForwardParams params, const C* __restrict__ products,
+                  RowStats<C> stats, const i64* __restrict__ ids, typename Epilogue::Partial* partials) {
   constexpr int N = 8;
-  const Table& table = walk.table;
-  const Team team = walk.team;
-  const int number = blockIdx.x * team.per_block() + team.number(), index = min(number, walk.own.size() - 1);
-  const int own = walk.own.first + index;
-  const ScoredRow<C> row(table, facts, own);
-  const int begin = blockIdx.y * walk.per_piece, end = min(begin + walk.per_piece, i64(walk.other.size()));
-  products += index * walk.own_stride;
+  const Table& table = params.table;
+  const Team team = params.team;
+  const int number = blockIdx.x * team.per_block() + team.number(),
+            index = min(number, params.own.size() - 1);
+  const int own = params.own.first + index;
+  const ForwardRow<C> row(table, stats, own);
+  const int begin = blockIdx.y * params.per_split,
+            end = min(begin + params.per_split, i64(params.other.size()));
+  products += index * params.own_stride;
 
-  auto stats = Scorer::empty();
+  auto partial = Epilogue::empty();
   for (int first = begin + team.member(); first < end; first += N * team.size()) {
     Values<C, N> t;
     Values<bool, N> same;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const int wanted = first + i * team.size(), at = min(wanted, end - 1), other = walk.other.first + at;
-      const Relation<Scorer, Ids> relation(table, ids, own, other);
-      const C value = products[at * int(walk.other_stride)] * facts.at(table, facts.kUnit, other) * row.sign;
-      t[i] = relation.masked || wanted >= end ? -infinity<C>() : value;
-      same[i] = relation.same_id;
+      const int wanted = first + i * team.size(), at = min(wanted, end - 1), other = params.other.first + at;
+      const Mask<Epilogue, Ids> mask(table, ids, own, other);
+      const C value =
+          products[at * int(params.other_stride)] * stats.at(table, stats.kDescale, other) * row.sign;
+      t[i] = mask.masked || wanted >= end ? -infinity<C>() : value;
+      same[i] = mask.same_id;
     }
-    Scorer::absorb(stats, t, row, [&](int i) { return same[i]; });
+    Epilogue::absorb(partial, t, row, [&](int i) { return same[i]; });
   }
-  stats = team.reduce(stats, [](const auto& a, const auto& b) { return Scorer::merge(a, b); });
+  partial = team.reduce(partial, [](const auto& a, const auto& b) { return Epilogue::merge(a, b); });
   if (number != index || team.member() != 0) return;
-  auto& partial = partials[blockIdx.y * table.terms + table.term_of(own)];
-  partial = walk.fresh ? stats : Scorer::merge(partial, stats);
+  auto& merged = partials[blockIdx.y * table.terms + table.term_of(own)];
+  merged = params.fresh ? partial : Epilogue::merge(merged, partial);
 }
 
-struct WeighWalk {
+struct BlockBackwardParams {
   Table table;
   Range own, other;
   i64 pitch;  // of the block, in whole packs
   i64 blocks_across;
 };
 
-constexpr int kWeighColumns = 4, kWeighRows = 4;  // of a thread
+constexpr int kThreadColumns = 4, kThreadRows = 4;
 
-// Turns the products into the loss's slopes by the logits, times both units, so that the same block serves
-// the gradients of its rows and of its columns. `weights` may be `products`.
-template <class Scorer, class T, bool Mutual, bool Ids, class C = Compute<T>>
+// Turns the products into dlogits. As a rule those are multiplied by both rows' descales, so that one matrix,
+// `for_rows`, serves the gradients of the block's rows and of its columns; it may be `products`. Where
+// descales differ widely, that would round a short row's gradient away. So with `Apart` each direction has a
+// matrix of its own, with the other side's descales alone, and either may be null.
+template <class Epilogue, class T, bool Mutual, bool Ids, bool Apart, class C = Compute<T>>
 __global__ void __launch_bounds__(kBlockThreads)
-    weigh_block(const __grid_constant__ WeighWalk walk, const C* products, Facts<C> facts,
-                const i64* __restrict__ ids, T* weights) {
-  constexpr int N = kWeighColumns;
-  const Table& table = walk.table;
-  const int across = walk.blocks_across;
+    block_backward(const __grid_constant__ BlockBackwardParams params, const C* products, RowStats<C> stats,
+                   const i64* __restrict__ ids, T* for_rows, T* for_columns) {
+  constexpr int N = kThreadColumns;
+  const Table& table = params.table;
+  const int across = params.blocks_across;
   const int left = (blockIdx.x % across * kWarp + threadIdx.x % kWarp) * N;
-  const int top = (blockIdx.x / across * kBlockThreads + threadIdx.x) / kWarp * kWeighRows;
-  const Span<N> span = Span<N>::of(left, walk.other.size());
+  const int top = (blockIdx.x / across * kBlockThreads + threadIdx.x) / kWarp * kThreadRows;
+  const Span<N> span = Span<N>::of(left, params.other.size());
   if (!span.any()) return;
 
-  Pack<C, N> packs[kWeighRows];
+  Pack<C, N> packs[kThreadRows];
 #pragma unroll
-  for (int r = 0; r < kWeighRows; ++r) {
-    if (top + r < walk.own.size())
-      packs[r] = Pack<C, N>::load(products + (top + r) * walk.pitch + left, span);
+  for (int r = 0; r < kThreadRows; ++r) {
+    if (top + r < params.own.size())
+      packs[r] = Pack<C, N>::load(products + (top + r) * params.pitch + left, span);
   }
-  const auto other = [&](int i) { return int(walk.other.first) + left + min(i, span.end - 1); };
-  WeighedRow<Scorer, Mutual> columns[N];
+  const auto other = [&](int i) { return int(params.other.first) + left + min(i, span.end - 1); };
+  BackwardRow<Epilogue, Mutual> columns[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) columns[i] = columns[i].read(table, facts, other(i));
-  const C gain = facts.gain();
+  for (int i = 0; i < N; ++i) columns[i] = columns[i].read(table, stats, other(i));
 
 #pragma unroll
-  for (int r = 0; r < kWeighRows; ++r) {
-    if (top + r >= walk.own.size()) break;
-    const int own = walk.own.first + top + r;
-    const auto row = WeighedRow<Scorer, true>::read(table, facts, own);
-    Values<C, N> slopes;
+  for (int r = 0; r < kThreadRows; ++r) {
+    if (top + r >= params.own.size()) break;
+    const int own = params.own.first + top + r;
+    const auto row = BackwardRow<Epilogue, true>::read(table, stats, own);
+    const C scale_log2 = stats.row_scale_log2(row.descale());
+    Values<C, N> to_rows, to_columns;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Relation<Scorer, Ids> relation(table, ids, own, other(i));
-      const C product = relation.masked ? left_out(gain) : packs[r][i];
-      slopes[i] = row.unit() * pair_weight(row, columns[i], product, gain * row.unit(), relation.same_id);
+      const Mask<Epilogue, Ids> mask(table, ids, own, other(i));
+      const C product = mask.masked ? masked_product(scale_log2) : packs[r][i];
+      const C dlogit = pair_dlogit(row, columns[i], product, scale_log2, mask.same_id);
+      to_columns[i] = dlogit * row.descale();
+      to_rows[i] = (Apart ? dlogit : to_columns[i]) * columns[i].descale();
     }
-    Pack<T, N>::rounded(slopes).store(weights + (top + r) * walk.pitch + left);
+    const i64 offset = (top + r) * params.pitch + left;
+    if (!Apart || for_rows) Pack<T, N>::rounded(to_rows).store(for_rows + offset);
+    if (Apart && for_columns) Pack<T, N>::rounded(to_columns).store(for_columns + offset);
   }
 }
 

@@ -1,75 +1,85 @@
-// From the sums of weighted rows to the gradients of the inputs. A team takes a row with the unit row u:
-//   g = sums / unit - pull v, for the partner's unit row v, and the gradient is (g - u (u . g)) / norm.
+// From the sums of dlogits times rows to the gradients of the inputs. A team takes a row with the unit row u:
+//   g = sums + dpositive v, for the partner's unit row v, and the gradient is (g - u (u . g)) / norm.
+// u and v come from the inputs, so they are never rounded.
 #include "common/team.cuh"
 #include "pairs/operands.cuh"
-#include "pairs/table.cuh"
 
 namespace cupyops {
 
-constexpr int kFinishThreads = 256, kMaxSweeps = 4;
-constexpr int kPiecesInFlight = 4;  // a few queries against a long queue leave over a hundred
+constexpr int kFinishThreads = 256, kMaxSums = 4;
+constexpr int kSplitsInFlight = 4;  // a few queries against a long queue leave over a hundred
 
-// The rows of `sums` from `start` on hold the sums of some rows of the table, once for each piece.
-struct Summed {
+// The rows of `sums` from `start` on hold the sums of some rows of the table, once for each split.
+struct Sums {
   Range rows;
-  i64 pieces, start;
+  i64 splits, start;
 };
 
-struct FinishWalk {
+struct FinishParams {
   Table table;
   Team team;
   i64 width, normalize;
+  i64 sums_have_descale;  // whether each row's sums are still multiplied by its own descale
+  Matrices inputs;
   Matrices gradients;  // one that is not wanted has no rows
-  Summed sweeps[kMaxSweeps];
+  Sums sums[kMaxSums];
 };
 
-template <class T, class C = Compute<T>>
-__global__ void __launch_bounds__(kFinishThreads, 3)  // left to guess, ptxas aims higher and spills
-    finish_gradients(const __grid_constant__ FinishWalk walk, const T* rows, Facts<C> facts, const C* sums,
-                     void* gradient0, void* gradient1, void* gradient2) {
+template <class X, class C = Compute<X>>
+__global__ void __launch_bounds__(kFinishThreads, 2)  // left to guess, ptxas aims higher and spills
+    finish_gradients(const __grid_constant__ FinishParams params, void* input0, void* input1, void* input2,
+                     RowStats<C> stats, const C* all_sums, void* gradient0, void* gradient1,
+                     void* gradient2) {
   constexpr int N = kPackItems<C>;
-  const Table& table = walk.table;
-  const Team team = walk.team;
-  const auto place = walk.gradients.place(i64(blockIdx.x) * team.per_block() + team.number());
-  const Matrix gradient = walk.gradients.at[place.matrix];
+  const Table& table = params.table;
+  const Team team = params.team;
+  const auto place = params.gradients.place(i64(blockIdx.x) * team.per_block() + team.number());
+  const Matrix& gradient = params.gradients.at[place.matrix];
   const int row = place.inside ? gradient.first_in_table + (place.row << int(table.interleaved)) : 0;
-  const int partner = table.partner(row);
-  const bool scored = table.term_of(row) >= 0, partner_scored = table.term_of(partner) >= 0;
-  const C pull = (scored ? facts.at(table, facts.kPull, row) : 0) +
-                 (partner_scored ? facts.at(table, facts.kPull, partner) : 0);
-  const C unit = facts.at(table, facts.kUnit, row), per_unit = 1 / unit;
+  const bool has_term = table.term_of(row) >= 0, partner_has_term = table.term_of(table.partner(row)) >= 0;
+  const bool paired = has_term || partner_has_term;
+  const int partner = paired ? table.partner(row) : row;
+  const C dpositive = (has_term ? stats.at(table, stats.kDpositive, row) : 0) +
+                      (partner_has_term ? stats.at(table, stats.kDpositive, partner) : 0);
+  const C inverse_norm = stats.at(table, stats.kInverseNorm, row);
+  const C partner_inverse_norm = stats.at(table, stats.kInverseNorm, partner);
+  const C sums_factor = params.sums_have_descale ? 1 / stats.at(table, stats.kDescale, row)
+                                                 : stats.side_descale(1 - table.side(row));
+  const InputRow x = params.inputs.row(table, row, input0, input1, input2);
+  const InputRow y = params.inputs.row(table, partner, input0, input1, input2);
 
   Values<C, N> g, u;
   const auto load = [&](i64 column) {
     g = {};
 #pragma unroll 1
-    for (const Summed& sweep : walk.sweeps) {
-      if (!sweep.rows.has(row)) continue;
-      const C* part = sums + (sweep.start + row - sweep.rows.first) * table.pitch + column;
-      const i64 piece_stride = sweep.rows.size() * table.pitch;
+    for (const Sums& sums : params.sums) {
+      if (!sums.rows.has(row)) continue;
+      const C* part = all_sums + (sums.start + row - sums.rows.first) * table.pitch + column;
+      const i64 split_stride = sums.rows.size() * table.pitch;
 #pragma unroll 1
-      for (int left = sweep.pieces; left > 0; left -= kPiecesInFlight) {
-        Pack<C> packs[kPiecesInFlight] = {};
+      for (int left = sums.splits; left > 0; left -= kSplitsInFlight) {
+        Pack<C> packs[kSplitsInFlight] = {};
 #pragma unroll
-        for (int k = 0; k < kPiecesInFlight; ++k, part += piece_stride) {
+        for (int k = 0; k < kSplitsInFlight; ++k, part += split_stride) {
           if (k < left) packs[k] = Pack<C>::load(part);
         }
 #pragma unroll
         for (const Pack<C>& pack : packs) g = g + bit_cast<Values<C, N>>(pack);
       }
     }
-    const auto x = Pack<T, N>::load(rows + row * table.pitch + column);
+    u = x.load<X, N>(column, params.width);
 #pragma unroll
-    for (int i = 0; i < N; ++i) u[i] = x[i] * unit, g[i] *= per_unit;
-    if (!scored && !partner_scored) return;
-    const auto y = Pack<T, N>::load(rows + partner * table.pitch + column);
-    const C partner_unit = facts.at(table, facts.kUnit, partner);
+    for (int i = 0; i < N; ++i) u[i] *= inverse_norm, g[i] *= sums_factor;
+    if (!paired) return;
+    const auto v = y.load<X, N>(column, params.width);
     // The projection removes u anyway, and v - u keeps its digits when the two are nearly parallel.
 #pragma unroll
-    for (int i = 0; i < N; ++i) g[i] = fma(-pull, fma(y[i], partner_unit, walk.normalize ? -u[i] : 0), g[i]);
+    for (int i = 0; i < N; ++i) {
+      g[i] = fma(dpositive, fma(v[i], partner_inverse_norm, params.normalize ? -u[i] : 0), g[i]);
+    }
   };
 
-  const i64 first = team.member() * N, step = team.size() * N, end = place.inside ? walk.width : 0;
+  const i64 first = team.member() * N, step = team.size() * N, end = place.inside ? params.width : 0;
   C along = 0;
   i64 column = first;
 #pragma unroll 1
@@ -78,8 +88,9 @@ __global__ void __launch_bounds__(kFinishThreads, 3)  // left to guess, ptxas ai
 #pragma unroll
     for (int i = 0; i < N; ++i) along = fma(g[i], u[i], along);
   }
-  along = team.reduce(walk.normalize ? along : 0, [](C a, C b) { return a + b; });
-  const C factor = facts.gradient_factor() * facts.at(table, facts.kInverseNorm, row);
+  along = team.reduce(params.normalize ? along : 0, [](C a, C b) { return a + b; });
+  // A row no longer than eps gets a zero gradient.
+  const C factor = stats.gradient_factor() * (inverse_norm >= 1 / kNormEps<C> ? 0 : inverse_norm);
 
   // Backwards, since the last pack is still in registers.
 #pragma unroll 1
@@ -87,7 +98,7 @@ __global__ void __launch_bounds__(kFinishThreads, 3)  // left to guess, ptxas ai
     if (!held) load(column);
 #pragma unroll
     for (int i = 0; i < N; ++i) g[i] = factor * fma(-along, u[i], g[i]);
-    gradient.store<T>(place.pick(gradient0, gradient1, gradient2), place.row, column, walk.width, g);
+    gradient.store<X>(place.pick(gradient0, gradient1, gradient2), place.row, column, params.width, g);
   }
 }
 

@@ -1,6 +1,7 @@
 // The caller's own arrays. Their types are run-time values, so that mixing them needs no further kernels.
 #pragma once
 #include "common/pack.cuh"
+#include "pairs/table.cuh"
 
 namespace cupyops {
 
@@ -9,7 +10,7 @@ __device__ void put(T& item, C value) {
   item = T(value);
 }
 
-// A vector, or a scalar with stride 0. `type` is a position in TYPE_CODES of pairs/table.py.
+// A vector, or a scalar with stride 0. `type` is a position in TYPE_CODES of pairs/plan.py.
 struct Operand {
   i64 type, stride;
 
@@ -69,7 +70,7 @@ struct Matrix {
   i64 rows, first_in_table, row_stride;
   Operand items;
 
-  // N items of a row, with zeros past its end. One access if they are dense and of the table's type T.
+  // N items of a row, with zeros past its end. One access if they are dense and of the inputs' common type T.
   template <class T, int N>
   __device__ Values<Compute<T>, N> load(void* data, i64 row, i64 column, i64 width) const {
     const Span<N> span = Span<N>::of(column, width);
@@ -110,6 +111,18 @@ struct Matrix {
   }
 };
 
+// One row of an input.
+struct InputRow {
+  const Matrix& matrix;
+  void* data;
+  int row;
+
+  template <class T, int N>
+  __device__ Values<Compute<T>, N> load(i64 column, i64 width) const {
+    return matrix.load<T, N>(data, row, column, width);
+  }
+};
+
 constexpr int kMaxInputs = 3;
 
 // Numbers the rows of up to three matrices in one sequence.
@@ -133,6 +146,12 @@ struct Matrices {
       if (matrix == i && number >= at[i].rows) number -= at[i].rows, ++matrix;
     }
     return {matrix, int(number), number < at[matrix].rows};
+  }
+
+  // Where a row of the table came from.
+  __device__ InputRow row(const Table& table, int row, void* first, void* second, void* third) const {
+    const Place source = table.interleaved ? Place{row & 1, row >> 1} : place(row);
+    return {at[source.matrix], source.pick(first, second, third), source.row};
   }
 };
 

@@ -1,13 +1,12 @@
 // Copies the inputs into the table: one type, dense, padded with zeros to whole packs. A team takes a row.
 #include "common/team.cuh"
 #include "pairs/operands.cuh"
-#include "pairs/table.cuh"
 
 namespace cupyops {
 
 constexpr int kStageThreads = 256;
 
-struct StageWalk {
+struct StageParams {
   Table table;
   Team team;
   i64 width, normalize;
@@ -18,28 +17,27 @@ struct StageWalk {
 };
 
 template <class C>
-__device__ void stage_parameters(Facts<C> facts, C scale, C bias, bool is_temperature) {
+__device__ void stage_parameters(RowStats<C> stats, C scale, C bias, bool is_temperature) {
   if (is_temperature) scale = scale > 0 && scale <= kLargest<C> ? 1 / scale : not_a_number<C>();
-  facts.scale() = scale, facts.bias() = bias;
-  facts.gain() = copysign(maximum(fabs(scale) * kLog2E<C>, C(1e-30)), scale);
+  stats.scale() = scale, stats.bias() = bias, stats.scale_log2() = scale * kLog2E<C>;
 }
 
+// X is the inputs' common type, and T the table's: the same, or float16 for float at precision="high".
 // A null `scale` or `bias` stands for the host's value.
-template <class T, class C = Compute<T>>
+template <class X, class T, class C = Compute<T>>
 __global__ void __launch_bounds__(kStageThreads, 4)  // left to guess, ptxas aims higher and spills
-    stage_rows(const __grid_constant__ StageWalk walk, void* input0, void* input1, void* input2, void* ids0,
-               void* ids1, void* ids2, void* scale, void* bias, C host_scale, C host_bias, T* rows, i64* ids,
-               Facts<C> facts) {
+    stage_rows(const __grid_constant__ StageParams params, void* input0, void* input1, void* input2,
+               void* ids0, void* ids1, void* ids2, void* scale, void* bias, C host_scale, C host_bias,
+               T* rows, RowStats<C> stats, i64* ids) {
   constexpr int N = kPackItems<T>;
-  constexpr C kEps = 1e-8;
   if (blockIdx.x == 0 && threadIdx.x == 0) {
-    stage_parameters(facts, scale ? walk.scale.read<C>(scale) : host_scale,
-                     bias ? walk.bias.read<C>(bias) : host_bias, walk.scale_is_temperature);
+    stage_parameters(stats, scale ? params.scale.read<C>(scale) : host_scale,
+                     bias ? params.bias.read<C>(bias) : host_bias, params.scale_is_temperature);
   }
-  const Table& table = walk.table;
-  const Team team = walk.team;
-  const auto place = walk.inputs.place(i64(blockIdx.x) * team.per_block() + team.number());
-  const Matrix input = walk.inputs.at[place.matrix];
+  const Table& table = params.table;
+  const Team team = params.team;
+  const auto place = params.inputs.place(i64(blockIdx.x) * team.per_block() + team.number());
+  const Matrix input = params.inputs.at[place.matrix];
   void* const data = place.pick(input0, input1, input2);
   const i64 first = team.member() * N, step = team.size() * N, end = place.inside ? table.pitch : 0;
 
@@ -48,7 +46,7 @@ __global__ void __launch_bounds__(kStageThreads, 4)  // left to guess, ptxas aim
   i64 column = first;
 #pragma unroll 1
   for (; column < end; column += step) {
-    values = input.load<T, N>(data, place.row, column, walk.width);
+    values = input.load<X, N>(data, place.row, column, params.width);
     C part = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) part = fma(values[i], values[i], part);
@@ -56,24 +54,26 @@ __global__ void __launch_bounds__(kStageThreads, 4)  // left to guess, ptxas aim
   }
   squares = team.reduce(squares, [](C a, C b) { return a + b; });
   // Either way squares that overflow give NaN: this row's products could be -inf, the mark of a masked pair.
-  const InverseNorm<C> inverse(walk.normalize ? squares : fma(C(0), squares, C(1)), kEps);
-  const C power = binade(inverse.value);
+  const C inverse_length = InverseNorm<C>(squares, kNormEps<C>).value;
+  const C inverse_norm = params.normalize ? inverse_length : fma(C(0), squares, C(1));
+  // A row that is rounded is brought into float16's range, normalised or not.
+  const C power = binade(kSame<X, T> ? inverse_norm : inverse_length);
   const int row = input.first_in_table + (place.row << int(table.interleaved));
 
   // Backwards, since the last pack is still in registers.
 #pragma unroll 1
   for (bool held = true; (column -= step) >= first; held = false) {
-    if (!held) values = input.load<T, N>(data, place.row, column, walk.width);
+    if (!held) values = input.load<X, N>(data, place.row, column, params.width);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] *= power;
     Pack<T>::rounded(values).store(rows + row * table.pitch + column);
   }
   if (!place.inside || team.member() != 0) return;
-  facts.at(table, facts.kUnit, row) = inverse.value / power;
-  facts.at(table, facts.kInverseNorm, row) = inverse.for_gradient;
+  stats.at(table, stats.kDescale, row) = inverse_norm / power;
+  stats.at(table, stats.kInverseNorm, row) = inverse_norm;
   if (ids) {
     const void* given = place.pick(ids0, ids1, ids2);
-    ids[row] = given ? walk.ids[place.matrix].read_id(given, place.row) : 0;
+    ids[row] = given ? params.ids[place.matrix].read_id(given, place.row) : 0;
   }
 }
 

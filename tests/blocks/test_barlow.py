@@ -1,5 +1,7 @@
 """barlow_twins_loss and cross_correlation, against the textbook formulas in float64."""
 
+from functools import partial
+
 import cupy
 import numpy as np
 import pytest
@@ -7,8 +9,8 @@ import torch
 
 import cupyops as ops
 import cupysim
-from cupyops._core import barlow, tuning
-from tests import accuracy
+from cupyops._runtime import tuning
+from tests import accuracy, passes
 from tests.support import FLOATS, bfloat16, device, float16, float32, float64, host, rounded, widened
 from tests.table import blocks
 
@@ -22,16 +24,19 @@ def views(shape, noise=1.0):
     return z1, z1 + noise * other
 
 
-def verify(z1, z2, dtype, grad=1.0, element_slack=1.0, **options):
+def verify(z1, z2, dtype, grad=1.0, element_slack=1.0, precision="highest", **options):
     stored = [rounded(z, dtype) for z in (z1, z2)]
     tensors = [torch.tensor(widened(z), requires_grad=True) for z in stored]
     expected = blocks.barlow_twins(*tensors, **options)
     both = ops.value_and_grad(ops.barlow_twins_loss, grad=grad)
-    value, gradients = both(*map(cupy.asarray, stored), **options)
+    value, gradients = both(*map(cupy.asarray, stored), **options, precision=precision)
+    held_to = float16 if precision == "high" else dtype
     # The value is float32 for 16-bit views too, but its bound is that of their type.
-    accuracy.loss_value(host(value), expected.item(), accuracy.BARLOW_LOSS, held_to=dtype)
+    accuracy.loss_value(host(value), expected.item(), accuracy.BARLOW_LOSS, held_to=held_to)
     for got, gradient in zip(gradients, torch.autograd.grad(grad * expected, tensors), strict=True):
-        blocks.check_barlow_gradient(host(got), gradient.numpy(), element_slack=element_slack)
+        blocks.check_barlow_gradient(
+            host(got), gradient.numpy(), element_slack=element_slack, held_to=held_to
+        )
 
 
 def traced(shape, dtype, function):
@@ -131,6 +136,33 @@ def test_either_form_at_any_shape_and_rows_split_over_blocks(shape, threshold):
         verify(*views(shape, 0.1), bfloat16)
 
 
+@each_form
+@pytest.mark.parametrize("noise", [1, 0.1, 0.01])
+def test_high_precision_holds_float16s_bound_at_any_scale_and_mean(shape, noise):
+    z1, z2 = views(shape, noise)
+    scales = np.geomspace(1e-6, 1e9, shape[1])
+    verify(z1, z2, float32, precision="high")
+    verify((z1 + 1e3) * scales, z2 * scales, float32, precision="high", eps=0)
+
+
+@each_form
+def test_high_precision_leaves_the_diagonal_term_unrounded(shape):
+    z1, z2 = map(device, views(shape, 0.01))
+    both = ops.value_and_grad(ops.barlow_twins_loss)
+    (rough, (drough, _)), (exact, (dexact, _)) = (
+        both(z1, z2, lambda_param=0, precision=p) for p in ("high", "highest")
+    )
+    assert host(rough) == host(exact) and (host(drough) == host(dexact)).all()
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("shape", [WIDE, TALL, (2048, 8192)], ids=str)
+def test_high_precision_has_the_launches_and_gemms_of_float16(shape):
+    both = partial(ops.value_and_grad(ops.barlow_twins_loss), precision="high")
+    rounded_first, stored = (traced(shape, dtype, both).launches for dtype in (float32, float16))
+    assert [(x.flops, x.bytes_read) for x in rounded_first] == [(x.flops, x.bytes_read) for x in stored]
+
+
 def test_no_columns():
     empty = cupy.ndarray((4, 0), float32)
     value, gradients = ops.value_and_grad(ops.barlow_twins_loss)(empty, empty)
@@ -166,13 +198,15 @@ def test_every_way_to_ask_gives_the_same_bits(shape):
     assert host(value) == host(ops.barlow_twins_loss(z1, z2))
     assert [host(x).tobytes() for x in swapped[::-1]] == expected
 
-    _, saved = barlow.forward(z1, z2, 5e-3, 1e-5, save=True)
+    _, saved = passes.forward(ops.barlow_twins_loss, {"z1": z1, "z2": z2})
     assert [(x.shape, x.dtype) for x in saved] == {
         WIDE: [((8, 100), float64), ((3,), float64), ((2, 40, 100), float32), ((2, 40, 40), float32)],
         TALL: [((8, 40), float64), ((3,), float64), ((2, 100, 40), float32), ((1, 40, 40), float32)],
     }[shape]
     for view in (1, 0, 1):  # a backward pass leaves what was saved as it is
-        (gradient,) = barlow.backward(3.0, z1, z2, saved, 5e-3, 1e-5, [view])
+        (gradient,) = passes.backward(
+            ops.barlow_twins_loss, {"z1": z1, "z2": z2}, saved, 3.0, (f"z{view + 1}",)
+        )
         assert host(gradient).tobytes() == expected[view]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._core import ema
+from cupyops._ops import ema
 from tests import accuracy
 from tests.support import (
     FLOATS,
@@ -148,9 +148,11 @@ def test_only_a_16_bit_target_warns_once_and_at_the_callers_line(layout):
 def test_the_entry_for_addresses():
     target, online = laid_out(np.ones((2, 3), float32), "transposed"), device(np.full((3, 2), 3), bfloat16).T
     forms = ((0, float32, (2, 3), (1, 2)), (0, bfloat16, (2, 3), (1, 2)))
-    assert ema.update(forms, [target.data.ptr, online.data.ptr], 0.5)
-    assert not ema.update((forms[0], (0, bfloat16, (2, 3), None)), [target.data.ptr, online.data.ptr], 0.5)
-    assert not ema.update(forms, [target.data.ptr, target.data.ptr + 8], 0.5)
+    assert ema.update_by_address(forms, [target.data.ptr, online.data.ptr], 0.5)
+    assert not ema.update_by_address(
+        (forms[0], (0, bfloat16, (2, 3), None)), [target.data.ptr, online.data.ptr], 0.5
+    )
+    assert not ema.update_by_address(forms, [target.data.ptr, target.data.ptr + 8], 0.5)
     np.testing.assert_array_equal(host(target), np.full((2, 3), 2))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 from tests import accuracy
 from tests.support import (
     FLOATS,

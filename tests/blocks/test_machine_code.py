@@ -4,7 +4,7 @@ import cupy
 import pytest
 
 import cupyops as ops
-from cupyops._core.dtypes import compute_type
+from cupyops._runtime.dtypes import compute_type
 from tests.support import FLOATS, bfloat16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
 
@@ -41,6 +41,12 @@ def gather(dtype):
     ops.gather_rows_backward(ops.gather_rows(table, indices, check=False), table, indices, check=False)
 
 
+FILES = {
+    barlow: ["ops/barlow.cu"],
+    ema: ["ops/ema.cu"],
+    masks: ["ops/masks.cu"],
+    gather: ["ops/gather.cu", "ops/scatter.cu"],
+}
 SAMPLE = {(barlow, bfloat16, 90), (ema, bfloat16, 80), (masks, bfloat16, 120), (gather, float32, 75)}
 
 
@@ -58,7 +64,7 @@ SAMPLE = {(barlow, bfloat16, 90), (ema, bfloat16, 80), (masks, bfloat16, 120), (
 def test_compiles_without_spills_and_moves_16_bytes_at_a_time(family, dtype, architecture):
     with launched_kernels() as kernels:
         family(dtype)
-    own = [kernel for kernel in kernels if kernel.files[0].startswith(family.__name__)]
+    own = [kernel for kernel in kernels if kernel.files[0] in FILES[family]]
     assert own
     for kernel in own:
         code = machine_code(kernel, architecture)

@@ -10,7 +10,8 @@ from scipy import stats
 
 import cupyops as ops
 import cupysim
-from cupyops._core.launch import Kernel, by_value
+from cupyops._runtime.launch import Kernel, Launch
+from cupyops._runtime.params import pack
 from tests.support import BOOL, NUMBERS, bfloat16, host, traffic
 from tests.table import blocks
 
@@ -43,7 +44,7 @@ def token_mask(*arguments, **options):
 def test_philox_and_its_reference_give_the_published_vectors(counter, key, expected):
     assert blocks.philox(joined(counter), joined(key)) == expected
     words = cupy.ndarray(4, np.uint32)
-    PHILOX_PROBE(1, 1, by_value(map(joined, [counter[:2], counter[2:], key])), words)
+    Launch(PHILOX_PROBE, 1, 1, pack(at=[*map(joined, [counter[:2], counter[2:], key])]))(words)
     assert host(words).tolist() == expected
 
 

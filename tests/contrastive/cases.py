@@ -1,6 +1,5 @@
 """Arguments for each form of each loss, and the check of a call against float64 autograd."""
 
-import inspect
 import itertools
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 import cupyops as ops
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 from tests import accuracy
 from tests.support import FLOATS, bfloat16, float32, host, rounded, widened
 from tests.table.contrastive import FORMULAS
@@ -33,11 +32,6 @@ class Case(NamedTuple):
     def on_device(self):
         return {k: cupy.asarray(x) if isinstance(x, np.ndarray) else x for k, x in self.arguments.items()}
 
-    def in_order(self):
-        bound = inspect.signature(self.loss).bind(**self.on_device())
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())
-
     @property
     def differentiable(self):
         return tuple(name for name in itertools.chain(*WRT[self.loss]) if name in self.arguments)
@@ -52,17 +46,18 @@ class Case(NamedTuple):
             if isinstance(x, np.ndarray) or name in PARAMETERS
             else x
             for name, x in self.arguments.items()
+            if name != "precision"
         }
         value = FORMULAS[self.loss](**tensors)
         total = (value * torch.tensor(widened(np.asarray(grad)))).sum()
         gradients = torch.autograd.grad(total, [tensors[name] for name in wrt]) if wrt else ()
         return value.detach().numpy(), [g.numpy() for g in gradients]
 
-    def verify(self, value, gradients, wrt, grad=1.0, held_to=None, element_slack=1.0):
+    def verify(self, value, gradients, wrt, grad=1.0, held_to=None, element_slack=1.0, slack=None):
         """To the bounds of the type `held_to`, or of each result's own. They loosen below t = 0.07."""
         arguments = self.arguments
         scale = np.abs(arguments.get("logit_scale", 1 / np.float64(arguments.get("temperature", 1)))).item()
-        limits = {"slack": max(1, 0.07 * scale), "held_to": held_to}
+        limits = {"slack": slack or max(1, 0.07 * scale), "held_to": held_to}
         expected_value, expected_gradients = self.expected(wrt, grad)
         accuracy.loss_value(value, expected_value, **limits)
         for name, got, expected in zip(wrt, gradients, expected_gradients, strict=True):
@@ -76,9 +71,9 @@ class Case(NamedTuple):
         value, gradients = ops.value_and_grad(self.loss, wrt, grad=grad)(**self.on_device())
         return host(value), [host(g) for g in gradients]
 
-    def check(self, wrt=None, grad=1.0, held_to=None, element_slack=1.0):
+    def check(self, wrt=None, grad=1.0, held_to=None, element_slack=1.0, slack=None):
         wrt = self.differentiable if wrt is None else wrt
-        self.verify(*self.run(wrt, grad), wrt, grad, held_to, element_slack)
+        self.verify(*self.run(wrt, grad), wrt, grad, held_to, element_slack, slack)
 
 
 def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):
@@ -114,15 +109,16 @@ each_form = pytest.mark.parametrize("form", FORMS)
 
 PATHS = {
     # 40 rows a side in float32, and each row's logits take several splits
-    "blocks": {"pairs_tiles": False, "pairs_block_bytes": 6400, "pairs_min_piece_columns": 16},
+    "blocks": {"pairs_tiles": False, "pairs_block_bytes": 6400, "pairs_min_split_columns": 16},
     "large_blocks": {"pairs_tiles": False},
-    "tiles": {"pairs_tiles": True, "pairs_pieces_bytes": 0},
+    "tiles": {"pairs_tiles": True, "pairs_splits_bytes": 0},
     "split_tiles": {"pairs_tiles": True},
 }
 
 
-def on(path):
-    return tuning.override(**PATHS[path])
+def on(path, separate_temporaries=True):
+    """By default each temporary has exact bounds, which the simulator checks."""
+    return tuning.override(**PATHS[path], separate_temporaries=separate_temporaries)
 
 
 def each_form_type_and_path(usual, forms=FORMS, paths=("blocks", "tiles")):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cupyops as ops
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 from tests.contrastive.cases import FORMS, each_form_type_and_path, main_types, make, on
 from tests.process import python
 from tests.support import (

@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 import cupysim
-from cupyops._core import pairs
-from cupyops._core.call import Call
-from tests import accuracy
+from tests import accuracy, passes
 from tests.contrastive.cases import PARAMETERS, each_form_type_and_path, main_types, make, on
 from tests.support import float32, host, rounded
 
@@ -25,18 +23,22 @@ def state_shape(form, rows):
     }[form]
 
 
-def problem_of(case):
-    name = case.loss.__name__
-    return getattr(pairs.problems, name)(Call(name), *case.in_order())
+GATHERED = {
+    "nt_xent": ("z1", "z2"),
+    "moco": ("key",),
+    "retrieval": ("key", "key_ids"),
+    "clip": ("image", "text"),
+    "siglip": ("text",),
+}
 
 
 @each_form_type_and_path(main_types)
 def test_backward_from_the_state_gives_the_bits_of_one_evaluation(form, dtype, path):
     case = make(form, 50, 72, dtype).learnable()
-    problem, wrt = problem_of(case), case.differentiable
+    arguments, wrt = case.on_device(), case.differentiable
     with on(path):
-        value, state = pairs.forward(problem)
-        gradients = pairs.backward(problem_of(case), state, cupy.asarray(np.float32(3)), wrt)
+        value, (state,) = passes.forward(case.loss, arguments)
+        gradients = passes.backward(case.loss, arguments, [state], cupy.asarray(np.float32(3)), wrt)
         together = case.run(wrt, 3.0)
     case.verify(*together, wrt, 3.0)
     rows = len(case.arguments[case.embeddings[0]])
@@ -53,12 +55,12 @@ def test_backward_from_the_state_gives_the_bits_of_one_evaluation(form, dtype, p
 def test_backward_does_only_what_is_asked(wrt, gemms):
     """MoCo's keys meet no negatives, so their gradient needs no logits."""
     case = make("moco", 20, 8, float32).learnable()
-    value, state = pairs.forward(problem_of(case))
+    value, state = passes.forward(case.loss, case.on_device())
     with cupysim.trace() as trace:
-        gradients = pairs.backward(problem_of(case), state, 1.0, wrt)
+        gradients = passes.backward(case.loss, case.on_device(), state, 1.0, wrt)
     names = [launch.name for launch in trace.launches]
     assert names.count("cublas_gemm") == gemms
-    assert not any("score" in name for name in names)
+    assert not any("_forward" in name for name in names)
     case.verify(host(value), [host(g) for g in gradients], wrt)
 
 
@@ -75,12 +77,11 @@ def test_the_ranks_average_is_one_process(form, dtype, path):
     mean, sums = 0, {name: np.zeros(whole.arguments[name].shape) for name in wrt}
     for rank in range(ranks):
         own = slice(rank * rows, (rank + 1) * rows)
-        local = problem_of(whole.but(**{name: whole.arguments[name][own] for name in split}))
-        gathered = {name: everyones[name] for name in local.to_gather()}
-        share = local.among(gathered, rank)
+        local = whole.but(**{name: whole.arguments[name][own] for name in split}).on_device()
+        gathered = {name: everyones[name] for name in GATHERED[form]}
         with on(path):
-            value, state = pairs.forward(share)
-            gradients = pairs.backward(share, state, 1.0, wrt)
+            value, (state,) = passes.forward(whole.loss, local, gathered, rank)
+            gradients = passes.backward(whole.loss, local, [state], 1.0, wrt, gathered, rank)
         assert state.shape == state_shape(form, rows)
         mean += host(value) / ranks
         for name, gradient in zip(wrt, gradients, strict=True):
@@ -94,13 +95,13 @@ def test_the_ranks_average_is_one_process(form, dtype, path):
 
 def test_a_rank_gets_its_own_terms_first_view_first():
     whole = make("nt_xent", 12, 8, float32).but(reduction="none")
-    local = problem_of(whole.but(z1=whole.arguments["z1"][4:8], z2=whole.arguments["z2"][4:8]))
-    share = local.among({name: whole.on_device()[name] for name in local.to_gather()}, 1)
+    local = whole.but(z1=whole.arguments["z1"][4:8], z2=whole.arguments["z2"][4:8]).on_device()
+    gathered = {name: whole.on_device()[name] for name in ("z1", "z2")}
     own, grad = np.r_[4:8, 16:20], np.zeros(24, float32)
     grad[own] = np.linspace(-1, 2, 8)
-    value, state = pairs.forward(share)
+    value, state = passes.forward(whole.loss, local, gathered, 1)
     terms, expected = whole.expected(("z1", "z2"), grad)
     accuracy.loss_value(host(value), terms[own])
-    gradients = pairs.backward(share, state, cupy.asarray(grad[own]), ("z1", "z2"))
+    gradients = passes.backward(whole.loss, local, state, cupy.asarray(grad[own]), ("z1", "z2"), gathered, 1)
     for got, gradient in zip(gradients, expected, strict=True):
         accuracy.close(host(got), gradient, accuracy.PAIRS)

@@ -1,6 +1,7 @@
 """Memory, launches, traffic and bank conflicts, as the simulator counts them."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import cupy
@@ -9,14 +10,16 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._core.launch import Hardware
-from cupyops._core.pairs import engine
-from tests.contrastive.cases import FORMS, each_form_type_and_path, make, on
+from cupyops._runtime import plan
+from cupyops._runtime.launch import Hardware
+from tests.contrastive import cases
+from tests.contrastive.cases import FORMS, each_form_type_and_path, make
 from tests.support import bfloat16, float16, float32, float64, traffic
 
 pytestmark = pytest.mark.sim
 
 MIB = 1 << 20
+on = partial(cases.on, separate_temporaries=False)  # as users run
 
 
 def unexecuted(form, rows, width, dtype, **shapes):
@@ -72,7 +75,7 @@ def test_a_small_batch_takes_six_launches():
     with on("split_tiles"):
         trace, *_ = unexecuted("nt_xent", 256, 128, bfloat16)
     assert names(trace) == [
-        *("stage_rows", "score_tiles", "make_terms", "total_terms", "sum_tiles", "finish_gradients")
+        *("stage_rows", "tiles_forward", "make_terms", "total_terms", "tiles_backward", "finish_gradients")
     ]
 
 
@@ -89,7 +92,7 @@ def test_cublas_makes_no_product_that_it_can_share():
     assert extra < 32768**2 * 2 / 4  # a quarter of the logits alone, in 16 bits
 
 
-@pytest.mark.parametrize(("dtype", "kernel"), [(bfloat16, "tiles"), (float32, "score_block")], ids=str)
+@pytest.mark.parametrize(("dtype", "kernel"), [(bfloat16, "tiles"), (float32, "block_forward")], ids=str)
 def test_few_queries_against_a_long_queue_fill_the_device(dtype, kernel):
     with on("split_tiles"):
         trace, *_ = unexecuted("moco", 256, 128, dtype, negatives=65536)
@@ -100,7 +103,7 @@ def test_few_queries_against_a_long_queue_fill_the_device(dtype, kernel):
 @pytest.mark.parametrize("form", ["nt_xent", "clip"])
 def test_passes_down_the_columns_of_a_block_fill_the_device(form):
     trace, *_ = unexecuted(form, 16384, 128, float32)
-    assert min(np.prod(launch.grid) for launch in trace.launches if "score_block" in launch.name) >= 4 * 132
+    assert min(np.prod(launch.grid) for launch in trace.launches if "block_forward" in launch.name) >= 4 * 132
 
 
 @pytest.mark.parametrize("width", [64, 128, 192, 256])
@@ -128,6 +131,6 @@ def test_no_bank_conflicts_and_shared_memory_that_any_card_has(form, dtype, path
     ids=str,
 )
 def test_the_plan_chooses_the_path(dtype, width, capability, path, tiled):
-    with on(path), mock.patch.object(engine, "hardware", lambda: Hardware(40, capability, 99 << 10)):
+    with on(path), mock.patch.object(plan, "hardware", lambda device: Hardware(40, capability, 99 << 10)):
         launched = names(unexecuted("nt_xent", 256, width, dtype)[0])
-    assert ("sum_tiles" in launched, "cublas_gemm" in launched) == (tiled, not tiled)
+    assert ("tiles_backward" in launched, "cublas_gemm" in launched) == (tiled, not tiled)

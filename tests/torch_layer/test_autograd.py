@@ -127,7 +127,7 @@ def test_a_contrastive_loss_saves_little_and_scores_once():
         with cupysim.trace(execute=False) as backward:
             loss.backward()
     assert [x.shape for x in saved if x is not z1 and x is not z2] == [(400, 8)]
-    scorings = [sum("score" in launch.name for launch in each.launches) for each in (forward, backward)]
+    scorings = [sum("_forward" in launch.name for launch in each.launches) for each in (forward, backward)]
     assert scorings[0] > 0 == scorings[1]
 
 

@@ -34,7 +34,7 @@ def test_ema_pairs_the_parameters_of_two_modules_and_leaves_buffers_alone():
 
 @pytest.mark.sim
 def test_ema_of_a_model_goes_by_address_in_two_launches(monkeypatch):
-    monkeypatch.delattr(_updates, "all_to_cupy")
+    monkeypatch.delattr(_updates, "to_cupy")
     target = [torch.ones(shape) for shape in vit_shapes(4)]
     online = (torch.full(shape, 3, dtype=torch.bfloat16) for shape in vit_shapes(4))
     with cupysim.trace() as trace:
@@ -111,7 +111,7 @@ MISTAKES = [
     (lambda x: layer.normalize(x, dim=None), TypeError, "normalize: dim must be an integer"),
     (lambda x: layer.cosine_similarity(x[0], x, dim=-3), ValueError, "cosine_similarity: dim must name one"),
     (lambda x: layer.relu(x.long()), TypeError, "relu: x must be float16"),
-    (lambda x: layer.gelu(x, approximate=True), ValueError, "gelu: approximate must be a string"),
+    (lambda x: layer.gelu(x, approximate=True), ValueError, "gelu: approximate must be one of .* got True"),
     (lambda x: layer.gelu(x, approximate="erf"), ValueError, "gelu: approximate must be one of"),
     (lambda x: layer.elu(x, x[0, 0]), TypeError, "elu: alpha must be a real number on the host"),
     (lambda x: layer.prelu(x, x[:, 0]), ValueError, "prelu: alpha must .* the 8 channels along axis 1"),

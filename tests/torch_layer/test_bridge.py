@@ -19,8 +19,8 @@ from tests.torch_layer.tensors import DEVICE, normal, on_device
 @pytest.mark.parametrize("dtype", _bridge.CUPY_TYPES, ids=str)
 def test_every_type_crosses_without_a_copy(dtype):
     x = on_device(torch.ones(6, 10, dtype=dtype))[1:, ::3]
-    with _cuda.Scope(0):
-        view, fresh = _bridge.to_cupy(x), cupy.empty((4, 5), _bridge.CUPY_TYPES[dtype])[1:].T
+    (view,) = _bridge.to_cupy([x])
+    fresh = _cuda.in_torchs_memory(0, lambda: cupy.empty((4, 5), _bridge.CUPY_TYPES[dtype])[1:].T)
     assert (view.data.ptr, view.shape, view.dtype.name) == (x.data_ptr(), (5, 4), str(dtype).split(".")[1])
     assert view.strides == (10 * x.itemsize, 3 * x.itemsize)
     back = _bridge.to_torch(fresh)

@@ -4,9 +4,24 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import cupyops.torch as layer
-from tests.torch_layer.tensors import DEVICE, FIRST_RECORDS, gradients, normal, options_of, tensors_for
+import cupysim
+from cupyops._runtime import plan, tuning
+from cupyops._runtime.launch import Hardware
+from cupyops.torch import _binder
+from tests.torch_layer.tensors import (
+    DEVICE,
+    FIRST_RECORDS,
+    Recorded,
+    gradients,
+    normal,
+    options_of,
+    tensors_for,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -84,3 +99,71 @@ def test_one_graph_serves_every_length_of_a_token_mask():
 )
 def test_what_inductor_leaves_out_of_cuda_graphs(name, left_out):
     assert (torch.Tag.cudagraph_unsafe in getattr(torch.ops.cupyops, name).default.tags) == left_out
+
+
+CONTRASTIVE = {
+    "nt_xent": layer.nt_xent_loss,
+    "info_nce": lambda a, b, **more: layer.info_nce_loss(a, a, negatives=b, **more),
+    "clip": lambda a, b, **more: layer.clip_loss(a, b, 2.0, **more),
+    "siglip": lambda a, b, **more: layer.siglip_loss(a, b, 2.0, -1.0, **more),
+    "supcon": lambda a, b, **more: layer.supcon_loss(a, torch.arange(len(a), device=DEVICE) // 2, **more),
+}
+
+
+def marked_unsafe(loss, *arguments, dynamic=False, **options):
+    """For the loss's operator in the forward graph, and in the backward graph."""
+    marks = []
+
+    def compiler(graph, example):
+        own = [
+            node.target for node in graph.graph.nodes if getattr(node.target, "namespace", "") == "cupyops"
+        ]
+        marks.extend(torch.Tag.cudagraph_unsafe in each.tags for each in own if "loss" in each.name())
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=compiler)
+    torch.compile(loss, fullgraph=True, dynamic=dynamic, backend=backend)(*arguments, **options).backward()
+    return marks
+
+
+@pytest.mark.parametrize("name", CONTRASTIVE)
+def test_a_loss_on_tensor_cores_may_be_captured(name):
+    a, b = normal(8, 128, grad=True), normal(8, 128, seed=1)
+    assert marked_unsafe(CONTRASTIVE[name], a, b, precision="high") == [False, False]
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("types", "width", "precision", "capability"),
+    [
+        ((torch.bfloat16, torch.bfloat16), 256, "highest", (9, 0)),
+        ((torch.bfloat16, torch.bfloat16), 257, "highest", (9, 0)),
+        ((torch.bfloat16, torch.bfloat16), 128, "highest", (7, 5)),
+        ((torch.bfloat16, torch.float32), 128, "highest", (9, 0)),
+        ((torch.bfloat16, torch.float32), 128, "high", (9, 0)),
+        ((torch.float64, torch.float64), 128, "high", (9, 0)),
+    ],
+    ids=str,
+)
+def test_a_loss_is_marked_exactly_if_it_calls_cublas(
+    types, width, precision, capability, dynamic, monkeypatch
+):
+    for module in (plan, _binder):
+        monkeypatch.setattr(module, "hardware", lambda device: Hardware(40, capability, 99 << 10))
+    a, b = (normal(8, width, dtype=dtype, grad=True) for dtype in types)
+    with tuning.override(), cupysim.trace(execute=False) as trace:
+        marks = marked_unsafe(CONTRASTIVE["info_nce"], a, b, dynamic=dynamic, precision=precision)
+    assert marks == [any(launch.name == "cublas_gemm" for launch in trace.launches)] * 2
+
+
+def test_a_loss_with_a_group_stays_out_of_cuda_graphs(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        a = normal(8, 128, dtype=torch.bfloat16, grad=True)
+        with Recorded() as recorded:
+            layer.nt_xent_loss(a, a, group=dist.group.WORLD).backward()
+    finally:
+        dist.destroy_process_group()
+    assert [torch.Tag.cudagraph_unsafe in operator.tags for operator, _ in recorded.calls] == [True] * 3

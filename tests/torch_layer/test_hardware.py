@@ -15,10 +15,8 @@ from tests.torch_layer.tensors import (
 pytestmark = pytest.mark.gpu
 
 SLOW_CYCLES = 400_000_000  # about a fifth of a second
-CALL_CUBLAS = {
-    *("nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss"),
-    *("barlow_twins_loss", "cross_correlation"),
-}
+CONTRASTIVE = {"nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss"}
+CALL_CUBLAS = {*CONTRASTIVE, "barlow_twins_loss", "cross_correlation"}
 
 
 def blank(op):
@@ -48,20 +46,32 @@ def test_a_side_stream_behind_slow_work(op):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-@each_record(lambda op: op.name not in CALL_CUBLAS and not op.waits)
-def test_a_cuda_graph_replays_both_passes_on_new_values(op):
-    expected = both_passes(op, tensors_for(op))  # compiles, too
+def assert_replays(op, **options):
+    expected = both_passes(op, tensors_for(op), **options)  # compiles, too
     tensors, graph = blank(op), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = both_passes(op, tensors)
+        results = both_passes(op, tensors, **options)
     fill(tensors, tensors_for(op))
     graph.replay()
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def test_inductors_cuda_graphs_go_around_cublas():
+@each_record(lambda op: op.name not in CALL_CUBLAS and not op.waits)
+def test_a_cuda_graph_replays_both_passes_on_new_values(op):
+    assert_replays(op)
+
+
+@each_record(lambda op: op.name in CONTRASTIVE)
+def test_a_cuda_graph_replays_a_loss_on_tensor_cores(op):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs sm_80")
+    assert_replays(op, precision="high")
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_inductors_cuda_graphs_go_around_cublas_and_through_tensor_cores(precision):
     def loss(a, b):
-        return layer.nt_xent_loss(layer.silu(a), b) + layer.byol_loss(a, b)
+        return layer.nt_xent_loss(layer.silu(a), b, precision=precision) + layer.byol_loss(a, b)
 
     compiled = torch.compile(loss, fullgraph=True, mode="reduce-overhead")
     for seed in range(4):  # to warm up, to record, and twice to replay

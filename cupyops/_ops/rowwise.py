@@ -1,0 +1,91 @@
+"""The two kinds of op on the Row engine: those that transform each row, and losses with a term for each."""
+
+import math
+from collections.abc import Callable
+
+from .._engines.map import record_assign
+from .._engines.reduce import reduce
+from .._engines.row import RowOp, run_rows
+from .._runtime.call import Call
+from .._runtime.dtypes import compute_type, promote
+from .._runtime.plan import HostFloat, Plan, View
+from .declaration import Arguments, Op, Request, Spec
+
+Choice = Callable[[Arguments], RowOp]
+
+
+class RowTransform(Op):
+    """The result has the shape and type of the one array. Its rows run along `axis`, or else the last."""
+
+    in_place = True
+
+    def __init__(self, forward: Choice, backward: Choice | None = None) -> None:
+        super().__init__(("x",) if backward else ())
+        self._forward, self._backward = forward, backward
+
+    def check(self, call: Call, args: Arguments) -> None:
+        call.axis(args.axis, args.x.ndim)
+
+    def result(self, args: Arguments) -> Spec:
+        (x,) = self.arrays(args).values()
+        return Spec(x.shape, x.dtype)
+
+    def record(self, plan: Plan, args: Arguments, request: Request) -> None:
+        (x,) = self.arrays(args).values()
+        axis = getattr(args, "axis", -1) % x.ndim
+        if request.value:
+            run_rows(plan, self._forward(args), x.shape, axis, [x], [request.value])
+        if request.gradients and self._backward:
+            grad = request.grad
+            if isinstance(grad, HostFloat):
+                grad = record_assign(plan, plan.empty((), compute_type(x.dtype)), grad)
+            run_rows(plan, self._backward(args), x.shape, axis, [x, grad], [request.gradients["x"]])
+
+
+class RowLoss(Op):
+    """Its arrays have one shape, whose last axis is the embedding, but for a `label` with one value a row.
+
+    It saves nothing: the backward pass must read the inputs anyway, and finds the rest on the way.
+    """
+
+    is_loss = True
+
+    def __init__(self, row_op: Choice, gradients: tuple[str, ...], label: str = "") -> None:
+        super().__init__(gradients)
+        self._row_op, self._label = row_op, label
+
+    def _embeddings(self, args: Arguments) -> dict[str, View]:
+        return {name: x for name, x in self.arrays(args).items() if name != self._label}
+
+    def check(self, call: Call, args: Arguments) -> None:
+        (first_name, first), *others = self._embeddings(args).items()
+        if first.ndim == 0:
+            raise ValueError(call.message(first_name, "have an embedding axis", "a 0-d array"))
+        for name, x in others:
+            call.shape(name, x.shape, first.shape, like=first_name)
+        if self._label:
+            call.broadcasts_to(self._label, getattr(args, self._label).shape, first.shape[:-1])
+
+    def result(self, args: Arguments) -> Spec:
+        embeddings = list(self._embeddings(args).values())
+        dtype = compute_type(promote(x.dtype for x in embeddings))
+        return Spec(embeddings[0].shape[:-1] if args.reduction == "none" else (), dtype)
+
+    def record(self, plan: Plan, args: Arguments, request: Request) -> None:
+        embeddings, value = self._embeddings(args), request.value
+        shape = next(iter(embeddings.values())).shape
+        terms = value if value is None or value.shape == shape[:-1] else plan.empty(shape[:-1], value.dtype)
+        run_rows(
+            plan,
+            self._row_op(args),
+            shape,
+            len(shape) - 1,
+            list(embeddings.values()),
+            [request.gradients.get(name) for name in embeddings],
+            value=terms,
+            grad=request.grad,
+            grad_factor=1 / max(math.prod(shape[:-1]), 1) if args.reduction == "mean" else 1.0,
+            label=getattr(args, self._label, None),
+        )
+        if value and terms and terms is not value:
+            reduce(plan, args.reduction, terms, tuple(range(terms.ndim)), value, tuned=True)

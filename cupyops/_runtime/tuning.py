@@ -1,0 +1,96 @@
+"""The thresholds and sizes that plans choose by. None has been tuned on hardware yet."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar, cast
+
+Planner = TypeVar("Planner", bound=Callable[..., Any])
+
+
+@dataclass(slots=True)
+class Tuning:
+    # Work is split until each multiprocessor has this many blocks.
+    blocks_per_multiprocessor: int = 8
+
+    # Plans
+    cached_steps: int = 1 << 15  # of all the ops' plans together; each keeps about 1 KiB on the host
+    separate_temporaries: bool = False  # rather than one workspace, so that a sanitizer sees exact bounds
+
+    # Map
+    map_min_elements: int = 1 << 16  # smaller arrays take ElementwiseKernel
+    map_max_axes: int = 5  # after merging
+    map_min_ragged_packs: int = 4  # shorter rows off the pack boundaries are mostly edge
+    map_min_tile_side: int = 16
+    map_packs_per_thread: int = 2
+
+    # Reduce
+    reduce_min_elements: int = 1 << 14  # smaller arrays take ReductionKernel
+    reduce_max_axes: int = 3  # of the kept and of the reduced axes each, after merging
+    reduce_max_slab_bytes: int = 255  # dense slabs up to this size go through shared memory
+    reduce_slab_packs_per_thread: int = 2
+    reduce_max_unrolled_row: int = 4  # each length up to this has a kernel of its own
+    reduce_max_steps: int = 32  # serial additions by one thread, which bound the rounding error
+    reduce_partials_share: float = 0.04  # of the input's bytes, for writing and reading partial results
+
+    # Row
+    row_min_block: int = 128
+    row_min_peeled_packs: int = 8  # shorter rows are not worth aligning
+    row_min_split_chunks: int = 2  # each of a row's splits has at least this many chunks
+
+    # Pairs
+    pairs_tiles: bool = os.environ.get("CUPYOPS_FORCE_CUBLAS", "0") in ("", "0")
+    pairs_splits_bytes: int = 20 << 20  # of the results of a tile kernel whose loop is cut into splits
+    pairs_split_cost_in_tiles: int = 3  # a block's start and end take about as long as this many tiles
+    pairs_block_bytes: int = 128 << 20  # of one block of logits from cuBLAS
+    pairs_min_split_columns: int = 1024  # of such a block, where its rows are too few and are cut
+
+    # Barlow Twins
+    barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²
+    barlow_min_rows_per_thread: int = 32  # which pay for a team's reduction
+
+    # ema_update, gather_rows and its gradient
+    ema_packs_per_thread: int = 4
+    gather_words_per_thread: int = 4
+    scatter_packs_per_thread: int = 2
+    scatter_first_run: int = 128  # keys that are sorted by counting; a power of two
+    scatter_merged_runs: int = 4  # in each launch; a power of two
+
+    # matmul
+    matmul_max_calls: int = 64  # batches that need more cuBLAS calls are copied into one stride instead
+
+
+TUNING = Tuning()
+_cache_clearers: list[Callable[[], None]] = []
+
+
+def on_override(clear: Callable[[], None]) -> None:
+    """Registers a cache whose contents depend on TUNING."""
+    _cache_clearers.append(clear)
+
+
+def plan_cache(planner: Planner) -> Planner:
+    """Remember the plans of a function that depends only on its arguments and on TUNING."""
+    cached = lru_cache(maxsize=4096)(planner)
+    on_override(cached.cache_clear)
+    return cast(Planner, cached)
+
+
+@contextmanager
+def override(**values: float) -> Iterator[None]:
+    """Other thresholds for a while, for tuning and for tests. Not thread-safe."""
+
+    def install(table: dict[str, float]) -> None:
+        for name, value in table.items():
+            setattr(TUNING, name, value)
+        for clear in _cache_clearers:
+            clear()
+
+    before = {name: getattr(TUNING, name) for name in values}
+    install(values)
+    try:
+        yield
+    finally:
+        install(before)

@@ -1,0 +1,158 @@
+"""Makes a declared op a function of tensors, with autograd.
+
+In eager mode a call goes through a plain autograd.Function. Where torch must see it, as under torch.compile,
+it goes through the op's operators. Both ways end in the same passes, and so give the same bits.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import cupy
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .._ops.declaration import Op
+from .._runtime.launch import hardware
+from . import _distributed, _passes
+from ._bridge import CUPY_TYPES
+from ._call import TracedCall
+from ._cuda import allows_rounding, on_stream
+from ._library import is_special, is_watched
+from ._operators import Operators
+from ._schema import Inputs, Schema
+
+_BOUND: dict[str, Op] = {}
+
+
+class Binding:
+    def __init__(self, op: Op, *, added: tuple[str, ...] = ()) -> None:
+        """`added` names the arguments that came after the operator was released."""
+        self.op, names, schema = op, list(op.rules), Schema(op, added)
+        _BOUND[op.name] = op
+        self._differentiable = [names.index(name) for name in op.differentiable]
+        self._embeddings = [i for i in self._differentiable if op.rules[names[i]].kind == "array"]
+        self._precision = names.index("precision") if "precision" in names else None
+        self._not_gathered = [None] * len(op.gathered_names)
+        self.operators = Operators(op, schema, op.name, op.capturable)
+        # A tag holds for a whole operator, so the calls that a CUDA graph can capture have a second one.
+        self._capturable = (
+            Operators(op, schema, f"{op.name}_capturable", True) if op.capturable_width else None
+        )
+
+    def __call__(self, *arguments: Any, group: Any = None) -> Tensor:
+        """Takes the arguments of the op's `def` in order."""
+        op, values = self.op, [*arguments, *self._not_gathered]
+        # The forward pass decides, since the backward pass runs outside autocast.
+        if self._precision and isinstance(values[self._precision], str) and values[self._precision] == "auto":
+            values[self._precision] = "high" if allows_rounding(values[0]) else "highest"
+        if is_watched():
+            return self._dispatch(values, group)
+        if group is not None or not op.differentiable:
+            if any(map(is_special, values)):  # decided here, so that the ranks communicate once
+                return self._dispatch(values, group)
+            values = self._checked_and_gathered(values, group)
+        name = None if group is None else group.group_name
+        differentiable = [values[i] for i in self._differentiable]
+        task = _passes.forward_task(name, _any_requires_grad(differentiable))
+
+        run, slots = _passes.find(op, task, (*values, None, None))
+        if run is None:
+            return self._dispatch(values, group)
+        if task.save:
+            value: Tensor = _apply((self, run, slots, values, name), *differentiable)
+            return value
+        return on_stream(run.device_index, run, slots)[0]
+
+    def _dispatch(self, values: list[Any], group: Any) -> Tensor:
+        values = self._checked_and_gathered(values, group)
+        save = _any_requires_grad([values[i] for i in self._differentiable])
+        operators = self._capturable if group is None and self._can_be_captured(values) else None
+        return (operators or self.operators).forward(
+            Inputs(values, None if group is None else group.group_name, save)
+        )
+
+    def _checked_and_gathered(self, values: Sequence[Any], group: Any) -> list[Any]:
+        """The values, detached where the op has no gradient for them."""
+        op, call = self.op, TracedCall(self.op.name)
+        named = op.checked(call, values[: len(op.rules)])
+        for name, x in list(named.items()):
+            if isinstance(x, Tensor) and name not in op.differentiable and x.requires_grad:
+                if not op.differentiable and torch.is_grad_enabled():
+                    needed = "not require grad, since there is no gradient (detach it, or use torch.no_grad)"
+                    raise TypeError(call.message(name, needed, "a tensor that does"))
+                named[name] = x.detach()
+        if group is None:
+            return [*named.values(), *self._not_gathered]
+        return [*named.values(), *_distributed.gather_arguments(call, group, named, op.gathered or ())]
+
+    def _can_be_captured(self, values: Sequence[Any]) -> bool:
+        first = values[0]
+        if self._capturable is None or first.ndim != 2 or first.is_meta:
+            return False
+        dtypes = tuple([values[i].dtype for i in self._embeddings if values[i] is not None])
+        precision = values[self._precision] if self._precision else "highest"
+        fits = first.shape[1] <= _capturable_width(self.op.name, dtypes, precision, first.device.index or 0)
+        # A guard on the width would narrow what an exported graph accepts.
+        return statically_known_true(fits) if torch.compiler.is_exporting() else bool(fits)
+
+
+def _any_requires_grad(values: Sequence[Any]) -> bool:
+    for x in values:
+        if isinstance(x, Tensor) and x.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+@torch.compiler.assume_constant_result
+def _capturable_width(name: str, dtypes: tuple[torch.dtype, ...], precision: str, device: int) -> int:
+    """-1 if there is none."""
+    width = _BOUND[name].capturable_width
+    if width is None or not set(dtypes) <= CUPY_TYPES.keys():
+        return -1
+    try:
+        return width([CUPY_TYPES[dtype] for dtype in dtypes], precision, hardware(device)) or -1
+    except cupy.cuda.runtime.CUDARuntimeError:  # fake tensors need no GPU
+        return -1
+
+
+class _Eager(torch.autograd.Function):
+    """After the call come its differentiable arguments once more, where autograd sees them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Binding, _passes.Pass, list[Any], list[Any], str | None], *_: Any
+    ) -> Tensor:
+        binding, run, slots, values, group = call
+        value, *state = on_stream(run.device_index, run, slots)
+        # Tensors go through autograd, so that its version checks and its hooks see them.
+        ctx.save_for_backward(*[values[i] for i in run.tensors], *state)
+        for i in run.tensors:
+            values[i] = None
+        ctx.call = binding, run, values, group
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (binding, forward, on_host, group), kept, needed = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+        op, values, state = binding.op, on_host.copy(), kept[len(forward.tensors) :]
+        for i, x in zip(forward.tensors, kept, strict=False):
+            values[i] = x
+        wrt = tuple(compress(op.differentiable, needed[1:]))
+        gradients = None
+        # With create_graph, the operator's own formula is there to refuse a second derivative.
+        if not (is_watched() or torch.is_grad_enabled()):
+            task, operands = _passes.backward_task(group, wrt, True), (*values, grads[0], None, *state)
+            gradients = on_stream(forward.device_index, _passes.run, op, task, operands)
+        if gradients is None:
+            values[: len(op.rules)] = op.checked(TracedCall(op.name), values[: len(op.rules)]).values()
+            gradients = binding.operators.backward(Inputs(values, group, True), grads[0], state, wrt)
+        elif group is not None:
+            _passes.return_to_owners(op, values, group, wrt, gradients)
+        gradients.reverse()
+        return tuple([gradients.pop() if need else None for need in needed])
+
+
+# Function.apply only adds the handling of functorch's transforms, none of which is active here.
+_apply = super(torch.autograd.Function, _Eager).apply

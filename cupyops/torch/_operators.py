@@ -1,0 +1,116 @@
+"""A declared op as the operators `torch.ops.cupyops.<name>` and `<name>_backward`."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._ops.declaration import Arguments, Op, Spec, Task
+from . import _passes
+from ._bridge import TORCH_TYPES
+from ._call import TorchCall
+from ._cuda import on_stream
+from ._library import register
+from ._schema import Inputs, Schema
+
+
+class Operators:
+    def __init__(self, op: Op, schema: Schema, name: str, capturable: bool) -> None:
+        self._op, self._schema = op, schema
+        self._forward = register(
+            name, schema.forward, self._run_forward, self._fake_forward, capturable=capturable
+        )
+        if op.differentiable:
+            self._backward = register(
+                f"{name}_backward",
+                schema.backward,
+                self._run_backward,
+                self._fake_backward,
+                capturable=capturable,
+            )
+            self._forward.register_autograd(self._differentiate, setup_context=self._setup_context)
+            self._backward.register_autograd(self._refuse)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        results = self._forward(*self._schema.pack(inputs))
+        value: Tensor = results[0] if self._op.saved_arrays else results
+        return value
+
+    def backward(
+        self, inputs: Inputs, grad: Tensor, saved: Sequence[Tensor], wrt: Sequence[str]
+    ) -> list[Tensor]:
+        gradients: list[Tensor] = self._backward(*self._schema.pack_backward(inputs, grad, saved, wrt))
+        return gradients
+
+    def _run_forward(self, *arguments: Any) -> Any:
+        values, group, saves = self._schema.unpack(arguments)
+        return self._returned(self._run(_passes.forward_task(group, saves), (*values, None, None)))
+
+    def _run_backward(self, *arguments: Any) -> list[Tensor]:
+        # Under vmap, or in a graph exported without gradients, the forward pass did not know to save.
+        (values, group, saved), grad, state, wrt = self._schema.unpack_backward(arguments)
+        task = _passes.backward_task(group, wrt, saved)
+        gradients = self._run(task, (*values, grad, None, *(state if saved else ())))
+        if group is not None:
+            _passes.return_to_owners(self._op, values, group, wrt, gradients)
+        return gradients
+
+    def _run(self, task: Task, values: Sequence[Any]) -> list[Tensor]:
+        first = TorchCall(self._op.name).array(self._schema.names[0], values[0])
+        results: list[Tensor] = on_stream(first.get_device(), _passes.run, self._op, task, values, True)
+        return results
+
+    def _returned(self, results: list[Tensor]) -> Any:
+        """With empty tensors for a state that was not saved."""
+        unsaved = [results[0].new_empty(0) for _ in range(1 + self._op.saved_arrays - len(results))]
+        return (*results, *unsaved) if self._op.saved_arrays else results[0]
+
+    def _fake_forward(self, *arguments: Any) -> Any:
+        inputs = self._schema.unpack(arguments)
+        args = self._specs(inputs)
+        specs = [self._op.result(args), *(self._op.state(args) if inputs.save else ())]
+        return self._returned([self._empty(inputs, spec) for spec in specs])
+
+    def _fake_backward(self, *arguments: Any) -> list[Tensor]:
+        inputs, _, _, wrt = self._schema.unpack_backward(arguments)
+        args = self._specs(inputs)
+        return [self._empty(inputs, self._op.gradient(args, name)) for name in wrt]
+
+    def _specs(self, inputs: Inputs) -> Arguments:
+        """Without the gathered arrays, since a rank returns the gradients of its own rows."""
+        call, named = TorchCall(self._op.name), dict(zip(self._op.rules, inputs.values, strict=False))
+        specs = {
+            n: Spec(tuple(x.shape), call.cupy_type(n, x)) for n, x in named.items() if isinstance(x, Tensor)
+        }
+        return Arguments(**named | specs)
+
+    def _empty(self, inputs: Inputs, spec: Spec) -> Tensor:
+        dtype = TORCH_TYPES[spec.dtype]
+        if spec.like:
+            return torch.empty_like(inputs.values[self._schema.value_names.index(spec.like)], dtype=dtype)
+        first: Tensor = inputs.values[0]
+        return first.new_empty(spec.shape, dtype=dtype)
+
+    def _setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        state = output[1:] if self._op.saved_arrays else ()
+        values, group, saved = self._schema.unpack(inputs)
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in values], *state)
+        ctx.on_host = Inputs([None if isinstance(x, Tensor) else x for x in values], group, saved)
+        ctx.mark_non_differentiable(*state)
+        ctx.set_materialize_grads(False)  # or autograd would fill a tensor of zeros for each saved result
+
+    def _differentiate(self, ctx: Any, grad: Tensor | None, *unused: object) -> tuple[Tensor | None, ...]:
+        needed = dict(zip(self._schema.names, ctx.needs_input_grad, strict=False))
+        wrt, gradients = [name for name in self._op.differentiable if needed[name]], {}
+        if grad is not None and wrt:
+            kept, on_host = ctx.saved_tensors, ctx.on_host
+            values = [tensor if x is None else x for tensor, x in zip(kept, on_host.values, strict=False)]
+            results = self.backward(on_host._replace(values=values), grad, kept[len(values) :], wrt)
+            gradients = dict(zip(wrt, results, strict=True))
+        return tuple(map(gradients.get, needed))
+
+    def _refuse(self, ctx: Any, grads: object) -> NoReturn:
+        raise NotImplementedError(
+            f"{self._op.name}: cupyops has no second derivative; use torch's own op for one"
+        )

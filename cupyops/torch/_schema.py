@@ -1,0 +1,88 @@
+"""The schemas of an op's two operators, from its declaration. Exported graphs hold them, so they only grow.
+
+The forward operator takes the arrays; the scalars as tensors; the arrays gathered from all ranks; the scalars
+as host floats; the options; and then `save` or `group` if the op has them. What is not in use is None. The
+backward operator takes all that, then `grad`, the `saved` state and the positions `wrt`. In both, the
+arguments that were `added` after the operator's release come last, with their defaults.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._ops.declaration import Op
+
+_OPTION_TYPES = {"float": "float", "bool": "bool", "int": "int", "count": "SymInt", "str": "str"}
+
+
+class Inputs(NamedTuple):
+    """A call's arguments, as the passes take them."""
+
+    values: Sequence[Any]
+    group: str | None
+    save: bool
+
+
+class Schema:
+    def __init__(self, op: Op, added: Sequence[str]) -> None:
+        def of_kind(*kinds: str) -> list[str]:
+            return [name for name, rule in op.rules.items() if rule.kind in kinds and name not in added]
+
+        def type_of(name: str) -> str:
+            kind, _, optional = op.rules[name]
+            return _OPTION_TYPES.get(kind, "Tensor") + "?" * optional
+
+        self._scalars, self.value_names = of_kind("scalar"), [*op.rules, *op.gathered_names]
+        types = {name: type_of(name) for name in of_kind("array")}
+        types |= dict.fromkeys([*self._scalars, *op.gathered_names], "Tensor?")
+        types |= {f"host_{name}": "float" for name in self._scalars}
+        types |= {name: type_of(name) for name in of_kind(*_OPTION_TYPES)}
+        types |= {} if op.saves_always else {"save": "bool"}
+        types |= {} if op.gathered is None else {"group": "str?"}
+        self._released, self._defaults = len(types), [op.defaults[name] for name in added]
+        self.names = [*types, *added]
+
+        first = [f"{kind} {name}" for name, kind in types.items()]
+        last = [f"{type_of(name)} {name}={op.defaults[name]!r}".replace("'", '"') for name in added]
+        self.forward = f"({', '.join(first + last)}) -> ({', '.join(['Tensor'] * (1 + op.saved_arrays))})"
+        self.backward = (
+            f"({', '.join([*first, 'Tensor grad, Tensor[] saved, int[] wrt', *last])}) -> Tensor[]"
+        )
+
+    def pack(self, inputs: Inputs) -> list[Any]:
+        """The forward operator's arguments."""
+        named = dict(zip(self.value_names, inputs.values, strict=True), group=inputs.group, save=inputs.save)
+        for name in self._scalars:
+            x = named[name]
+            named[name], named[f"host_{name}"] = (x, 0.0) if isinstance(x, Tensor) else (None, x)
+        return [named[name] for name in self.names]
+
+    def unpack(self, arguments: Sequence[Any]) -> Inputs:
+        """The way back. torch leaves out the last arguments where they have their defaults."""
+        missing = self._defaults[len(arguments) - self._released :]
+        named = dict(zip(self.names, (*arguments, *missing), strict=True))
+        for name in self._scalars:
+            if named[name] is None:
+                named[name] = named[f"host_{name}"]
+        return Inputs([named[name] for name in self.value_names], named.get("group"), named.get("save", True))
+
+    def pack_backward(
+        self, inputs: Inputs, grad: Tensor, saved: Sequence[Tensor], wrt: Sequence[str]
+    ) -> list[Any]:
+        arguments, end = self.pack(inputs), self._released
+        return [
+            *arguments[:end],
+            grad,
+            list(saved),
+            [self.names.index(name) for name in wrt],
+            *arguments[end:],
+        ]
+
+    def unpack_backward(
+        self, arguments: Sequence[Any]
+    ) -> tuple[Inputs, Tensor, list[Tensor], tuple[str, ...]]:
+        end = self._released
+        grad, saved, wrt = arguments[end : end + 3]
+        inputs = self.unpack([*arguments[:end], *arguments[end + 3 :]])
+        return inputs, grad, saved, tuple(self.names[position] for position in wrt)

@@ -1,0 +1,133 @@
+// What the Map kernels share: how each kind of operand is loaded, and how results are made and stored.
+//
+// A thread owns U packs of N elements. It issues the loads of all its operands before it uses any, and
+// stores last, so an output may be one of the inputs.
+#pragma once
+#include "common/indexing.cuh"
+#include "common/pack.cuh"
+
+namespace cupyops {
+
+constexpr int kMapThreads = 256;
+
+// The last axis is the row, along which the outputs are dense.
+template <int Axes, int Arrays>
+struct MapParams {
+  Shape<Axes> shape;  // in packs or in tiles
+  i64 length;         // of a row, in elements
+  i64 height;         // the size of the axis before the row, in elements
+  Strides<Axes> strides[Arrays];
+};
+
+// The kinds of operand. Slot says which of MapParams's strides are the operand's.
+template <class T, int Slot>
+struct Dense {
+  T* data;
+};
+
+template <class T, int Slot>
+struct Repeated {  // one value for a whole row
+  T* data;
+};
+
+template <class T>
+struct Uniform {  // a host scalar; also what a Repeated operand is within a pack
+  T value;
+
+  __device__ Compute<T> operator[](int) const { return value; }
+};
+
+// Where a thread's packs lie. Unless Ragged, each is aligned and is either whole or past the end.
+template <int N, int U, int Axes, bool Ragged>
+struct Places {
+  static constexpr int kItems = N, kPacks = U;
+
+  const Strides<Axes>* strides;
+  Index<Axes> index[U];  // of each pack's first item
+  Span<N> span[U];
+
+  template <class T, int Slot>
+  __device__ T* address(Dense<T, Slot> x, int u) const {
+    return x.data + strides[Slot].row(index[u]) + index[u][Axes - 1];
+  }
+
+  template <class T, int Slot>
+  __device__ auto load(Dense<T, Slot> x) const {
+    Values<Pack<T, N>, U> packs;
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      if (!span[u].any()) continue;
+      packs[u] = Ragged ? Pack<T, N>::load(address(x, u), span[u]) : Pack<T, N>::load(address(x, u));
+    }
+    return packs;
+  }
+
+  template <class T, int Slot>
+  __device__ auto load(Repeated<T, Slot> x) const {
+    Values<Uniform<T>, U> values;
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      if (span[u].any()) values[u].value = x.data[strides[Slot].row(index[u])];
+    }
+    return values;
+  }
+
+  template <class T>
+  __device__ auto load(Uniform<T> x) const {
+    Values<Uniform<T>, U> values;
+#pragma unroll
+    for (int u = 0; u < U; ++u) values[u] = x;
+    return values;
+  }
+
+  template <class T, int Slot, class C>
+  __device__ void store(Dense<T, Slot> out, int u, const Values<C, N>& results) const {
+    const auto pack = Pack<T, N>::rounded(results);
+    Ragged ? pack.store(address(out, u), span[u]) : pack.store(address(out, u));
+  }
+};
+
+// Operands that were loaded by other threads than those that use them overload this to hand them over.
+template <class Loaded>
+__device__ __forceinline__ Loaded exchange(const Loaded& loaded) {
+  return loaded;
+}
+
+// Op::apply gives one result, or Values<C, 2> if there is a second output.
+template <class Op, class Where, class First, class Second, class... Operands>
+__device__ __forceinline__ void evaluate(const Where& places, First first, Second second,
+                                         const Operands&... operands) {
+  constexpr int N = Where::kItems;
+  using Result = decltype(Op::apply(operands[0][0]...));
+#pragma unroll
+  for (int u = 0; u < Where::kPacks; ++u) {
+    if (!places.span[u].any()) continue;
+    Values<Result, N> results;
+#pragma unroll
+    for (int i = 0; i < N; ++i) results[i] = Op::apply(operands[u][i]...);
+    if constexpr (kPresent<Second>) {
+      places.store(first, u, column(results, 0));
+      places.store(second, u, column(results, 1));
+    } else {
+      places.store(first, u, results);
+    }
+  }
+}
+
+// A function of its own, so that every load is issued before the first exchange waits for one.
+template <class Op, class Where, class First, class Second, class... Loaded>
+__device__ __forceinline__ void finish(const Where& places, First first, Second second,
+                                       const Loaded&... loaded) {
+  evaluate<Op>(places, first, second, exchange(loaded)...);
+}
+
+}  // namespace cupyops
+
+// A function template cannot be a template argument, so a launch plan wraps it in this.
+#define CUPYOPS_MAP_OP(...)                \
+  struct Op {                              \
+    template <class... T>                  \
+    __device__ static auto apply(T... x) { \
+      return op::__VA_ARGS__(x...);        \
+    }                                      \
+  };
