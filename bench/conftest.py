@@ -19,7 +19,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def tiny(pytestconfig):
-    """Tiny arrays still take the tuned kernels, and have exact bounds for compute-sanitizer."""
+    """Whether sizes are tiny. If so, the tuned kernels still run, and no memory pool hides an overrun."""
     import cupy
 
     from tests.support import tuned_paths
@@ -57,13 +57,13 @@ def machine():
 
 @pytest.fixture
 def case(benchmark, machine, tiny, pytestconfig):
-    """Names the benchmark. It is recorded as soon as it ends, so a run that is cut short keeps its past."""
+    """Names the benchmark, and records it as soon as it ends, so an interrupted run keeps its results."""
     import cupy
     import torch
 
-    def name(work, contender, targets=(), **facts):
-        benchmark.group = work
-        benchmark.extra_info.update(machine, tiny=tiny, contender=contender, targets=targets, **facts)
+    def name(workload, contender, targets=(), **fields):
+        benchmark.group = workload
+        benchmark.extra_info.update(machine, tiny=tiny, contender=contender, targets=targets, **fields)
 
     yield name
     if pytestconfig.option.record and benchmark.stats and not benchmark.has_error:

@@ -12,30 +12,33 @@ import torch
 import cupysim
 from bench import contenders, figures
 from bench.names import COPY, CUPY, OURS
-from bench.works import WORKS
+from bench.workloads import WORKLOADS
 from tests.support import traffic
 
-ROWS, WIDTH = 8192, 128  # where bytes are counted, for which the kernels must run
+ROWS, WIDTH = 8192, 128  # a small size, because the kernels must run for their bytes to be counted
 BATCHES = [1024, 2048, 4096, 8192, 16384, 32768]
-COUNTED = [work for work in WORKS if not work.name.endswith("-1024")]  # each has a twin of another size
+# Each workload that is left out is counted at another size.
+COUNTED = [workload for workload in WORKLOADS if not workload.name.endswith("-1024")]
 BOTH = (OURS, CUPY)
 CAPTION = "Counted on the simulator, not measured on a GPU"
 
 
-def moved(work, contender):
-    """The bytes, over the floor."""
-    tensors = contenders.inputs(work, "float32", (ROWS, WIDTH))
-    call = contenders.prepare(work, contender, tensors)
+def bytes_over_floor(workload, contender):
+    """The bytes read and written, divided by the least that the workload needs."""
+    tensors = contenders.inputs(workload, "float32", (ROWS, WIDTH))
+    call = contenders.prepare(workload, contender, tensors)
     with cupysim.trace() as trace:
         results = call()
     return traffic(trace) / contenders.floor_bytes(tensors, results)
 
 
-def held(work, contender, dtype, size):
-    """The launches, and the peak of memory with the results. No kernel runs."""
-    forms = contenders.inputs(work, dtype, size, "meta")
-    untouched = contenders.each(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype), forms)
-    call = contenders.prepare(work, contender, untouched)
+def launches_and_peak(workload, contender, dtype, size):
+    """The number of launches and the peak memory, results included. No kernel runs."""
+    meta_tensors = contenders.inputs(workload, dtype, size, "meta")
+    uninitialised = contenders.tree_map(
+        lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype), meta_tensors
+    )
+    call = contenders.prepare(workload, contender, uninitialised)
     with cupysim.trace(execute=False) as trace:
         call()
     return len(trace.launches), trace.peak_bytes
@@ -51,22 +54,28 @@ def main():
     warnings.filterwarnings("ignore", "ema_update: a 16-bit target")
 
     rows, ratios = [], {contender: {} for contender in BOTH}
-    for work in COUNTED:
-        streams = any(COPY in target.rivals for target in work.targets)
-        launches, peaks = zip(*(held(work, x, work.types[0], work.size) for x in BOTH), strict=True)
-        if streams:
+    for workload in COUNTED:
+        bandwidth_bound = any(COPY in target.peers for target in workload.targets)
+        launches, peaks = zip(
+            *(launches_and_peak(workload, x, workload.types[0], workload.size) for x in BOTH), strict=True
+        )
+        if bandwidth_bound:
             for contender in BOTH:
-                ratios[contender][work.name] = moved(work, contender)
-        over_floor = [f"{ratios[x][work.name]:.2f}" if streams else "" for x in BOTH]
-        size = " × ".join(map(str, work.size))
-        rows.append([work.name, size, work.types[0], *launches, *map(figures.mebibytes, peaks), *over_floor])
+                ratios[contender][workload.name] = bytes_over_floor(workload, contender)
+        over_floor = [f"{ratios[x][workload.name]:.2f}" if bandwidth_bound else "" for x in BOTH]
+        size = " × ".join(map(str, workload.size))
+        rows.append(
+            [workload.name, size, workload.types[0], *launches, *map(figures.mebibytes, peaks), *over_floor]
+        )
     columns = [f"{what}: {x}" for what in ("Launches", "Peak MiB", "Bytes / floor") for x in ("ours", "CuPy")]
-    text = f"{CAPTION}.\n\n{figures.table(['Work', 'Size', 'Type', *columns], rows)}"
+    text = f"{CAPTION}.\n\n{figures.table(['Workload', 'Size', 'Type', *columns], rows)}"
     print(text)
     (folder / "counts.md").write_text(text, encoding="utf-8")
 
-    nt_xent = WORKS[0]
-    peaks = {x: {n: held(nt_xent, x, "bfloat16", (n, 128))[1] / 2**20 for n in BATCHES} for x in BOTH}
+    nt_xent = WORKLOADS[0]
+    peaks = {
+        x: {n: launches_and_peak(nt_xent, x, "bfloat16", (n, 128))[1] / 2**20 for n in BATCHES} for x in BOTH
+    }
     panels = [
         figures.bars(f"bytes moved over the floor, float32, {ROWS} × {WIDTH}", ratios),
         figures.curves("pairs of width 128, bfloat16", "NT-Xent with gradients: peak MiB", peaks),

@@ -13,16 +13,21 @@ def mebibytes(count):
 
 
 def bars(label, series):
-    """A panel from {legend: {work: ratio}}, with a line at 1."""
+    """A panel from {legend: {workload: ratio}}, with a line at 1."""
 
     def draw(axes):
-        works = list(dict.fromkeys(work for ratios in series.values() for work in ratios))
+        workloads = list(dict.fromkeys(workload for ratios in series.values() for workload in ratios))
         height = 0.8 / len(series)
         for i, (legend, ratios) in enumerate(series.items()):
-            places = [works.index(work) + (i + 0.5) * height - 0.4 for work in ratios]
+            places = [workloads.index(workload) + (i + 0.5) * height - 0.4 for workload in ratios]
             axes.bar_label(axes.barh(places, ratios.values(), height, label=legend), fmt=" %.2f", fontsize=7)
         axes.axvline(1, color="grey", linewidth=0.8)
-        axes.set(yticks=range(len(works)), yticklabels=works, xlabel=label, ylim=(len(works) - 0.4, -0.6))
+        axes.set(
+            yticks=range(len(workloads)),
+            yticklabels=workloads,
+            xlabel=label,
+            ylim=(len(workloads) - 0.4, -0.6),
+        )
         axes.margins(x=0.1)
 
     return draw

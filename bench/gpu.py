@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# Each stage's claim on the time that is left when it starts, so what one does not use goes to the later ones.
+# The time left when a stage starts is divided by these weights, so unused time goes to the later stages.
 SHARES = {"tests": 28, "benchmarks": 52, "report": 3, "memcheck": 8, "racecheck": 9}
 SANITIZERS = ("memcheck", "racecheck")
 GRACE_SECONDS = 5  # for an interrupted pytest to print its failures
@@ -38,7 +38,7 @@ def command(stage, folder, pytest_options):
 
 
 def run(arguments, log, seconds):
-    """How the command ended. It and all its children are gone after `seconds`."""
+    """Runs a command and says how it ended. It and its children are stopped within `seconds`."""
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=ROOT, env=environment, process_group=0)
     try:

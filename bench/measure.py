@@ -23,36 +23,36 @@ def device_clock():
 class Meter:
     def __init__(self, tiny):
         self._tiny = tiny
-        self._ballast = torch.randn(1 << (8 if tiny else 28), device=DEVICE)
-        source = cupy.from_dlpack(self._ballast)
+        self._flush_buffer = torch.randn(1 << (8 if tiny else 28), device=DEVICE)
+        source = cupy.from_dlpack(self._flush_buffer)
         target = cupy.empty_like(source)
-        self._ballast_seconds = self._median(self._ballast.sum)
+        self._flush_seconds = self._median(self._flush_buffer.sum)
         self.copy_bandwidth = 2 * source.nbytes / self._median(lambda: cupy.copyto(target, source))
 
     def run(self, benchmark, call):
-        """Times a call that has run before, so that all that it needs is compiled."""
+        """Times a call. It must have run before, so that its kernels are already compiled."""
         peak = peak_bytes(call)
         host, wall = _back_to_back(call, 1 if self._tiny else _MIN_ROUNDS)
         benchmark.extra_info.update(
             peak_bytes=peak, host_seconds=host, wall_seconds=wall, copy_bandwidth=self.copy_bandwidth
         )
-        lead = 1 if self._tiny else math.ceil(2 * host / self._ballast_seconds)
+        flushes = 1 if self._tiny else math.ceil(2 * host / self._flush_seconds)
 
         def one_round():
             global _device_total
-            _device_total += self._device_seconds(call, lead)
+            _device_total += self._device_seconds(call, flushes)
 
-        rounds = min(max(round(_SECONDS / (wall + lead * self._ballast_seconds)), _MIN_ROUNDS), _MAX_ROUNDS)
+        rounds = min(max(round(_SECONDS / (wall + flushes * self._flush_seconds)), _MIN_ROUNDS), _MAX_ROUNDS)
         benchmark.pedantic(one_round, rounds=1 if self._tiny else rounds)
 
     def _median(self, call):
         return statistics.median(self._device_seconds(call, 1) for _ in range(_MAX_ROUNDS))
 
-    def _device_seconds(self, call, lead):
-        """Reading the ballast `lead` times empties L2, and lets the host enqueue the call ahead of time."""
+    def _device_seconds(self, call, flushes):
+        """Reads a large buffer first, which flushes L2 and keeps the device busy while the host enqueues."""
         start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        for _ in range(lead):
-            self._ballast.sum()
+        for _ in range(flushes):
+            self._flush_buffer.sum()
         start.record()
         call()
         end.record()
@@ -61,7 +61,7 @@ class Meter:
 
 
 def _back_to_back(call, calls):
-    """The host's median time for a call, and the wall time for each until the device is done."""
+    """The median host time of a call, and the wall time per call until the device is done."""
     cupy.cuda.runtime.deviceSynchronize()
     host, start = [], time.perf_counter()
     for _ in range(calls):
@@ -84,7 +84,7 @@ class _PoolPeak(cupy.cuda.MemoryHook):
 
 
 def peak_bytes(call):
-    """The most that the call holds at once in CuPy's pool and in torch's, its results included."""
+    """The most memory that the call holds at once in CuPy's pool and in torch's, its results included."""
     on_gpu = not cupysim.installed()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -1,16 +1,16 @@
-"""Who is timed, and what is asked of cupyops against them. A saved run holds these words."""
+"""The contenders' names and the form of a target. Recorded runs hold these strings, so they must stay."""
 
 from typing import NamedTuple
 
-OURS, OURS_BY_TORCH, OURS_BY_CUBLAS = "cupyops", "cupyops.torch", "cupyops-cublas"
+OURS, OURS_TORCH, OURS_CUBLAS = "cupyops", "cupyops.torch", "cupyops-cublas"
 CUPY, EAGER, COMPILED = PEERS = "plain-cupy", "torch-eager", "torch-compile"
-CHUNKED, BY_ROWS = "torch-chunked", "torch-NxN"
-COPY = "copy"  # no contender: the work's floor of bytes at the run's copy bandwidth
+CHUNKED, GRAM = "torch-chunked", "torch-NxN"
+COPY = "copy"  # not run: the time that the workload's least traffic takes at the run's copy bandwidth
 
 
 class Target(NamedTuple):
-    """The least `quantity` among the rivals must be at least `ratio` times that of cupyops."""
+    """The least `quantity` among the peers must be at least `ratio` times that of cupyops."""
 
     ratio: float
-    rivals: tuple[str, ...]
+    peers: tuple[str, ...]
     quantity: str = "seconds"

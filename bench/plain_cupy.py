@@ -1,4 +1,4 @@
-"""The peer "plain CuPy": each work as array expressions. A loss gives its value and then its gradients."""
+"""The peer "plain CuPy": each workload as array expressions. A loss returns its value and gradients."""
 
 import cupy
 
@@ -54,14 +54,14 @@ def _dot(x, y):
 
 
 def _normalized(x):
-    """The unit rows, and the function that turns their gradient into that of x."""
+    """The unit rows, and a function that maps their gradient to the gradient with respect to x."""
     norm = cupy.sqrt(_dot(x, x))
     unit = x / norm
     return unit, lambda grad: (grad - unit * _dot(grad, unit)) / norm
 
 
 def _cross_entropy(logits, labels):
-    """Its mean over the rows, and the gradient of the logits."""
+    """The mean over the rows, and its gradient with respect to the logits."""
     rows, weights = cupy.arange(len(logits)), softmax(logits)
     value = -cupy.log(weights[rows, labels]).mean()
     weights[rows, labels] -= 1
@@ -85,8 +85,8 @@ def triplet_margin_loss(anchor, positive, negative):
     near_length, far_length = (cupy.sqrt(_dot(x, x) + 1e-6) for x in (near, far))
     terms = cupy.maximum(near_length - far_length + 1, 0)
     slope = (terms > 0).astype(anchor.dtype) / len(anchor)
-    pull, push = near * (-slope / near_length), far * (slope / far_length)
-    return terms.mean(), -pull - push, pull, push
+    grad_positive, grad_negative = near * (-slope / near_length), far * (slope / far_length)
+    return terms.mean(), -grad_positive - grad_negative, grad_positive, grad_negative
 
 
 def nt_xent_loss(z1, z2, temperature):

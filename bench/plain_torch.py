@@ -1,4 +1,4 @@
-"""The torch peers: each work as it is usually written, for eager mode and torch.compile alike."""
+"""The torch peers: each workload as it is usually written, for eager mode and torch.compile alike."""
 
 import torch
 from torch.nn import functional as F
@@ -58,8 +58,8 @@ def triplet_margin_loss(anchor, positive, negative):
     return F.triplet_margin_loss(anchor, positive, negative)
 
 
-def _nt_xent_share(z, first, count, temperature):
-    """What `count` of the unit rows, from `first` on, add to the mean."""
+def _nt_xent_chunk(z, first, count, temperature):
+    """The part of the mean loss that comes from z[first : first + count]. The rows of z are normalised."""
     logits = z[first : first + count] / temperature @ z.T
     columns = torch.arange(len(z), device=z.device)
     rows = columns[first : first + count]
@@ -71,7 +71,7 @@ def _nt_xent_share(z, first, count, temperature):
 
 
 def nt_xent_loss(z1, z2, temperature):
-    return _nt_xent_share(F.normalize(torch.cat([z1, z2])), 0, 2 * len(z1), temperature)
+    return _nt_xent_chunk(F.normalize(torch.cat([z1, z2])), 0, 2 * len(z1), temperature)
 
 
 def nt_xent_in_chunks(z1, z2, temperature):
@@ -79,9 +79,9 @@ def nt_xent_in_chunks(z1, z2, temperature):
     z = F.normalize(torch.cat([z1, z2]))
     leaf, value = z.detach().requires_grad_(), 0
     for first in range(0, len(z), CHUNK_ROWS):
-        share = _nt_xent_share(leaf, first, CHUNK_ROWS, temperature)
-        share.backward()
-        value += share.detach().float()
+        part = _nt_xent_chunk(leaf, first, CHUNK_ROWS, temperature)
+        part.backward()
+        value += part.detach().float()
     return value, *torch.autograd.grad(z, (z1, z2), leaf.grad)
 
 
@@ -111,8 +111,8 @@ def barlow_twins_loss(z1, z2, lambda_param):
     return _barlow_twins(correlation.diagonal(), correlation.square().sum(), lambda_param)
 
 
-def barlow_twins_by_rows(z1, z2, lambda_param):
-    """The value and both gradients, on the N × N form."""
+def barlow_twins_gram(z1, z2, lambda_param):
+    """The value and both gradients, from N × N Gram matrices instead of the D × D correlation."""
     a, b = _standardised(z1, z2)
     value = _barlow_twins((a * b).mean(0), ((a @ a.T) * (b @ b.T)).mean(), lambda_param)
     return value, *torch.autograd.grad(value, (z1, z2))

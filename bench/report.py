@@ -14,7 +14,7 @@ from bench.names import COPY, OURS, Target
 
 
 def load(path):
-    """{work: {contender: its line}}, in the order of the run. A repeated case replaces the earlier one."""
+    """{workload: {contender: its line}}, in run order. A repeated case replaces the earlier one."""
     run = defaultdict(dict)
     for line in map(json.loads, path.read_text().splitlines()):
         run[line["work"]][line["contender"]] = line
@@ -24,7 +24,7 @@ def load(path):
 
 
 def lines(run):
-    return [line for work in run.values() for line in work.values()]
+    return [line for workload in run.values() for line in workload.values()]
 
 
 def setting(run):
@@ -39,36 +39,36 @@ def caption(run):
     return first["device"] + (f", copy bandwidth {bandwidths[0] / 1e12:.2f} TB/s" if bandwidths else "")
 
 
-def ratio(work, rivals, quantity="seconds"):
-    """The least among those rivals that were measured, over that of cupyops. None if none was."""
-    if not (ours := work.get(OURS)):
+def ratio(workload, peers, quantity="seconds"):
+    """The best measured peer's `quantity` divided by that of cupyops, or None if either is missing."""
+    if not (ours := workload.get(OURS)):
         return None
-    values = [work[rival][quantity] for rival in rivals if rival in work]
-    if COPY in rivals and ours.get("floor_bytes"):
+    values = [workload[peer][quantity] for peer in peers if peer in workload]
+    if COPY in peers and ours.get("floor_bytes"):
         values.append(ours["floor_bytes"] / ours["copy_bandwidth"])
     return min(values) / ours[quantity] if values else None
 
 
-def peers(work):
-    return [contender for contender in work if not contender.startswith(OURS)]
+def measured_peers(workload):
+    return [contender for contender in workload if not contender.startswith(OURS)]
 
 
-def verdict(work, target):
-    reached = ratio(work, target.rivals, target.quantity)
-    if reached is None or (work[OURS]["tiny"] and not work[OURS].get("on_host")):
+def verdict(workload, target):
+    reached = ratio(workload, target.peers, target.quantity)
+    if reached is None or (workload[OURS]["tiny"] and not workload[OURS].get("on_host")):
         return "", "unmeasured"
     if reached < target.ratio:
         return f"{reached:.2f}", "**missed**"
-    return f"{reached:.2f}", "met" if set(target.rivals) <= {COPY, *work} else "met by the rivals that ran"
+    return f"{reached:.2f}", "met" if set(target.peers) <= {COPY, *workload} else "met by the peers that ran"
 
 
 def target_table(run):
     rows = [
-        [name, f"{target.ratio}× {', '.join(target.rivals)}", target.quantity, *verdict(work, target)]
-        for name, work in run.items()
-        for target in map(Target._make, next(iter(work.values()))["targets"])
+        [name, f"{target.ratio}× {', '.join(target.peers)}", target.quantity, *verdict(workload, target)]
+        for name, workload in run.items()
+        for target in map(Target._make, next(iter(workload.values()))["targets"])
     ]
-    return figures.table(["Work", "Target, over the best of", "In", "Reached", "Verdict"], rows)
+    return figures.table(["Workload", "Target, over the best of", "In", "Reached", "Verdict"], rows)
 
 
 def case_table(run):
@@ -76,8 +76,11 @@ def case_table(run):
         return f"{seconds * 1e6:,.1f}"
 
     def row(line):
-        work, (low, high) = run[line["work"]], line["quartiles"]
-        ratios = [ratio(work, x) if line["contender"] == OURS else None for x in (peers(work), [COPY])]
+        workload, (low, high) = run[line["work"]], line["quartiles"]
+        ratios = [
+            ratio(workload, x) if line["contender"] == OURS else None
+            for x in (measured_peers(workload), [COPY])
+        ]
         optional = [
             *((x, "{:.2f}".format) for x in ratios),
             (line.get("host_seconds"), microseconds),
@@ -93,18 +96,18 @@ def case_table(run):
             *("" if x is None else show(x) for x, show in optional),
         ]
 
-    header = ["Work", "Contender", "Median µs", "IQR µs", "× best peer", "× copy", "Host µs", "Wall µs"]
+    header = ["Workload", "Contender", "Median µs", "IQR µs", "× best peer", "× copy", "Host µs", "Wall µs"]
     return figures.table([*header, "Peak MiB", "Error"], map(row, lines(run)))
 
 
 def draw(run, folder):
     to_peer, to_copy, times, peaks = {}, {}, defaultdict(dict), defaultdict(dict)
-    for name, work in run.items():
-        if OURS in work and work[OURS]["targets"] and not work[OURS].get("on_host"):
-            if peers(work):
-                to_peer[name] = ratio(work, peers(work))
-            if any(COPY in rivals for _, rivals, _ in work[OURS]["targets"]):
-                to_copy[name] = ratio(work, [COPY])
+    for name, workload in run.items():
+        if OURS in workload and workload[OURS]["targets"] and not workload[OURS].get("on_host"):
+            if measured_peers(workload):
+                to_peer[name] = ratio(workload, measured_peers(workload))
+            if any(COPY in peers for _, peers, _ in workload[OURS]["targets"]):
+                to_copy[name] = ratio(workload, [COPY])
     for line in lines(run):
         if line.get("series"):
             legend = f"{line['series']}, {line['contender']}"
@@ -120,7 +123,7 @@ def draw(run, folder):
 
 
 def regressions(run, baseline, tolerance):
-    """A sentence for each. A slower median counts only if the two runs' quartiles do not overlap."""
+    """One message per regression. A slower median counts only if the two runs' quartiles do not overlap."""
     if setting(run) != setting(baseline):
         return [f"the runs differ in device or sizes: {setting(run)} and {setting(baseline)}"]
     shared = [

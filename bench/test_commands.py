@@ -11,7 +11,7 @@ import torch
 
 from bench import contenders, counts, gpu, plain_torch, report
 from bench.names import CHUNKED, COPY, CUPY, EAGER, OURS
-from bench.works import WORKS
+from bench.workloads import WORKLOADS
 
 
 def python(*arguments, path=os.environ["PATH"]):
@@ -70,22 +70,22 @@ def test_the_counts(tmp_path):
     result = python("-m", "cupysim", "-m", "bench.counts", tmp_path)
     assert result.returncode == 0, result.stderr
     rows = {row.split()[1]: row for row in (tmp_path / "counts.md").read_text().splitlines()[4:]}
-    assert set(rows) == {work.name for work in counts.COUNTED}
+    assert set(rows) == {workload.name for workload in counts.COUNTED}
     assert rows["silu"].endswith("| 1 | 4 | 512 | 1,024 | 1.00 | 4.50 |")  # negate, exp, add, divide
     assert (tmp_path / "counts.png").stat().st_size
 
 
 def test_the_chunked_peer_with_several_chunks(monkeypatch):
     monkeypatch.setattr(plain_torch, "CHUNK_ROWS", 7)
-    work = WORKS[0]
-    tensors = contenders.inputs(work, "float32", (10, 4), "cpu")
-    chunked, whole = (contenders.prepare(work, contender, tensors)() for contender in (CHUNKED, EAGER))
+    workload = WORKLOADS[0]
+    tensors = contenders.inputs(workload, "float32", (10, 4), "cpu")
+    chunked, whole = (contenders.prepare(workload, contender, tensors)() for contender in (CHUNKED, EAGER))
     torch.testing.assert_close(chunked, whole)
 
 
-def recorded(path, seconds, peak_bytes=100, device="a card", work="silu"):
+def recorded(path, seconds, peak_bytes=100, device="a card", workload="silu"):
     """A run in which plain CuPy takes 3 s and a copy of the floor 1 s."""
-    common = {"work": work, "device": device, "simulated": False, "tiny": False, "versions": {}}
+    common = {"work": workload, "device": device, "simulated": False, "tiny": False, "versions": {}}
     common |= {"peak_bytes": peak_bytes, "floor_bytes": 1e12, "copy_bandwidth": 1e12}
     common["targets"] = [[0.9, [COPY], "seconds"], [2, [CUPY, EAGER], "seconds"], [1, [EAGER], "seconds"]]
     lines = [
@@ -99,7 +99,7 @@ def recorded(path, seconds, peak_bytes=100, device="a card", work="silu"):
 @pytest.mark.parametrize(
     ("seconds", "verdicts"),
     [
-        (1, ["1.00 | met", "3.00 | met by the rivals that ran", " | unmeasured"]),
+        (1, ["1.00 | met", "3.00 | met by the peers that ran", " | unmeasured"]),
         (2, ["0.50 | **missed**", "1.50 | **missed**", " | unmeasured"]),
     ],
 )
@@ -119,7 +119,7 @@ def test_the_verdicts_also_without_matplotlib(tmp_path, monkeypatch, seconds, ve
         ({"seconds": 1.2}, "silu, cupyops: seconds rose from 1 to 1.2"),
         ({"seconds": 1, "peak_bytes": 200}, "peak_bytes rose from 100 to 200"),
         ({"seconds": 1, "device": "another card"}, "differ in device"),
-        ({"seconds": 1, "work": "gelu"}, "no case in common"),
+        ({"seconds": 1, "workload": "gelu"}, "no case in common"),
     ],
 )
 def test_a_regression_fails_the_comparison(tmp_path, changes, complaint):

@@ -13,61 +13,62 @@ import cupyops as ops
 import cupysim
 from bench import contenders
 from bench.measure import device_clock
-from bench.names import COMPILED, CUPY, EAGER, OURS, OURS_BY_CUBLAS
-from bench.works import SMALL_CALL, TINY, WORKS
-from cupyops._runtime import tuning
+from bench.names import COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS
+from bench.workloads import SMALL_CALL, TINY, WORKLOADS
+from cupyops._core import tuning
 from tests.table import OPS, usual_type
 
 pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")
 on_the_device_clock = pytest.mark.benchmark(timer=device_clock)
 
-# A check against gross faults, such as rows left unwritten. Accuracy is the business of tests/.
+# This catches gross faults, such as rows left unwritten. Accuracy is checked in tests/.
 LARGEST_ERROR = 0.02
 OP_SHAPE, CHECKED_ROWS = (8192, 4096), 64
 
 
 def parameter(subject, *words):
-    """The last word is the contender."""
+    """One case, whose id is the words joined by hyphens. The last word is the contender."""
     marks = pytest.mark.ours if words[-1].startswith(OURS) else ()
     return pytest.param(subject, *words[1:], id="-".join(words), marks=marks)
 
 
-def each_work(needed):
+def each_workload(needed):
     """The cases that a target needs, or the others. The peers that take seconds to compile come last."""
     cases = [
-        (work, dtype, contender)
+        (workload, dtype, contender)
         for dtype in ("bfloat16", "float32")
-        for work in WORKS
-        if dtype in work.types
-        for contender in contenders.contenders(work, dtype)
-        if needed == (contender.startswith(OURS) or any(contender in t.rivals for t in work.targets))
+        for workload in WORKLOADS
+        if dtype in workload.types
+        for contender in contenders.contenders(workload, dtype)
+        if needed == (contender.startswith(OURS) or any(contender in t.peers for t in workload.targets))
     ]
     cases.sort(key=lambda case: (case[2] == COMPILED, case[2] == CUPY))
     return pytest.mark.parametrize(
-        ("work", "dtype", "contender"), [parameter(work, work.name, *rest) for work, *rest in cases]
+        ("workload", "dtype", "contender"),
+        [parameter(workload, workload.name, *rest) for workload, *rest in cases],
     )
 
 
 @pytest.fixture
-def time_work(benchmark, case, meter, tiny):
-    def run(work, dtype, contender):
-        size = tuple(map(min, work.size, work.tiny)) if tiny else work.size
-        tensors = contenders.inputs(work, dtype, size)
-        expected = contenders.expected(work, tensors)
-        call = contenders.prepare(work, contender, tensors)
+def time_workload(benchmark, case, meter, tiny):
+    def run(workload, dtype, contender):
+        size = tuple(map(min, workload.size, workload.tiny)) if tiny else workload.size
+        tensors = contenders.inputs(workload, dtype, size)
+        expected = contenders.expected(workload, tensors)
+        call = contenders.prepare(workload, contender, tensors)
         results = call()
         error, floor = contenders.largest_error(results, expected), contenders.floor_bytes(tensors, results)
         # A peer may add in 16 bits. Its error is recorded, and float32 shows that it does the same work.
         assert error <= LARGEST_ERROR or (dtype != "float32" and not contender.startswith(OURS))
         del results, expected
-        facts = {"error": error, "floor_bytes": floor, "series": work.series, "rows": work.size[0]}
-        case(f"{work.name} {dtype}", contender, work.targets, **facts)
+        fields = {"error": error, "floor_bytes": floor, "series": workload.series, "rows": workload.size[0]}
+        case(f"{workload.name} {dtype}", contender, workload.targets, **fields)
         meter.run(benchmark, call)
 
-    def run_if_it_fits(work, dtype, contender):
+    def run_if_it_fits(workload, dtype, contender):
         try:
-            with tuning.override(pairs_tiles=contender != OURS_BY_CUBLAS):
-                run(work, dtype, contender)
+            with tuning.override(pairs_tiles=contender != OURS_CUBLAS):
+                run(workload, dtype, contender)
         except (torch.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
             pytest.skip("this, or the check of its result, does not fit on the card")
 
@@ -87,12 +88,12 @@ SMALL_CALLS = {
 @pytest.mark.parametrize("contender", [OURS, CUPY])
 @pytest.mark.parametrize("name", SMALL_CALLS)
 def test_host_time(benchmark, case, name, contender):
-    """Against cupy.add, whatever the call. The host's time is real on the simulator too."""
+    """Every call is compared with cupy.add. Host time is real on the simulator too."""
     case(f"host time of {name}", contender, [SMALL_CALL] if name in ("add", "gelu") else [], on_host=True)
     x = cupy.zeros((32, 32), "f4")
     call = partial(SMALL_CALLS[name], x) if contender == OURS else partial(cupy.add, x, x)
     with (
-        tuning.override(**asdict(tuning.Tuning())),  # whatever the fixture `tiny` has changed
+        tuning.override(**asdict(tuning.Tuning())),  # undoes the fixture `tiny`
         cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc),
         cupysim.trace(execute=False) if cupysim.installed() else nullcontext(),
     ):
@@ -101,12 +102,12 @@ def test_host_time(benchmark, case, name, contender):
 
 
 @on_the_device_clock
-@each_work(needed=True)
-def test_target(time_work, work, dtype, contender):
-    time_work(work, dtype, contender)
+@each_workload(needed=True)
+def test_target(time_workload, workload, dtype, contender):
+    time_workload(workload, dtype, contender)
 
 
-def namesakes(op):
+def op_functions(op):
     """Each contender's function. A peer takes part if it has an elementwise function of the same name."""
     found = {OURS: op.function}
     if op.elementwise and not op.options and not op.name.endswith("_backward") and op.name != "prelu":
@@ -117,7 +118,7 @@ def namesakes(op):
 
 @cache
 def op_input(make, position, shape, dtype):
-    """Most records share their makers, and the host is slow to draw so many numbers."""
+    """Cached, because most ops share their input generators and the host draws random numbers slowly."""
     x = np.asarray(make(np.random.default_rng(position), shape))
     x = x if x.dtype != np.float64 else x > 0 if dtype.kind == "b" else x.astype(dtype)
     return torch.as_tensor(x, device=contenders.DEVICE)
@@ -125,10 +126,10 @@ def op_input(make, position, shape, dtype):
 
 @on_the_device_clock
 @pytest.mark.parametrize(
-    ("op", "contender"), [parameter(op, op.id, contender) for op in OPS for contender in namesakes(op)]
+    ("op", "contender"), [parameter(op, op.id, contender) for op in OPS for contender in op_functions(op)]
 )
 def test_op(benchmark, case, meter, tiny, op, contender):
-    """Each record of the tests' table, checked on a few rows of the same width."""
+    """Times each op of the tests' table, after checking it on a few rows of the same width."""
     (rows, width), dtype = (24, TINY[1]) if tiny else OP_SHAPE, usual_type(op)
     if contender == OURS:
         few = op.inputs((min(rows, CHECKED_ROWS), width), dtype)
@@ -143,7 +144,9 @@ def test_op(benchmark, case, meter, tiny, op, contender):
     }
     if contender != EAGER:
         arrays = {name: cupy.from_dlpack(x.clone() if name in op.writes else x) for name, x in arrays.items()}
-    call = partial(op, arrays) if contender == OURS else partial(namesakes(op)[contender], *arrays.values())
+    call = (
+        partial(op, arrays) if contender == OURS else partial(op_functions(op)[contender], *arrays.values())
+    )
     floor = contenders.floor_bytes(arrays, call())
     touches_all = op.name not in ("fill", "enqueue", "gather_rows_backward")
     case(f"op {op.id}", contender, floor_bytes=floor if touches_all else None)
@@ -151,6 +154,6 @@ def test_op(benchmark, case, meter, tiny, op, contender):
 
 
 @on_the_device_clock
-@each_work(needed=False)
-def test_other_peer(time_work, work, dtype, contender):
-    time_work(work, dtype, contender)
+@each_workload(needed=False)
+def test_other_peer(time_workload, workload, dtype, contender):
+    time_workload(workload, dtype, contender)

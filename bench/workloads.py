@@ -1,4 +1,4 @@
-"""The works that have a speed target, the most important first."""
+"""The workloads that have a speed target, the most important first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,14 +7,14 @@ import torch
 from torch import randn
 
 from bench import plain_torch
-from bench.names import BY_ROWS, CHUNKED, COMPILED, COPY, CUPY, EAGER, PEERS, Target
+from bench.names import CHUNKED, COMPILED, COPY, CUPY, EAGER, GRAM, PEERS, Target
 from tests.table.blocks import vit_shapes
 
 TINY = (136, 200)  # ragged, and more than one tile either way
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     name: str
     function: str  # its name in cupyops, cupyops.torch, plain_cupy and plain_torch
     arrays: Callable  # (rows, width) -> {argument: tensor or list}, of torch's default device and type
@@ -22,11 +22,11 @@ class Work:
     targets: list[Target]
     options: dict = field(default_factory=dict)
     wrt: tuple[str, ...] = ()  # a loss is timed with these gradients
-    more_peers: dict[str, Callable] = field(default_factory=dict)  # on tensors; each gives its own gradients
+    extra_peers: dict[str, Callable] = field(default_factory=dict)  # on tensors; they return gradients too
     types: tuple[str, ...] = ("bfloat16", "float32")
     tiny: tuple[int, int] = TINY
-    tensor_cores: bool = False  # in bfloat16, so that the cuBLAS path is a contender too
-    series: str = ""  # works of one series are plotted against their rows
+    tensor_cores: bool = False  # bfloat16 takes the tile kernel, so the cuBLAS path is timed as well
+    series: str = ""  # workloads of one series are plotted against their rows
 
 
 def dense(*names):
@@ -42,20 +42,20 @@ def moco(rows, width):
     return {**pairs("query", "key")(min(rows // 2, 256), width), "negatives": randn(rows, width)}
 
 
-def labelled(rows, width):
+def labelled_pairs(rows, width):
     return {**dense("x1", "x2")(rows, width), "target": 2 * torch.randint(2, (rows,)) - 1}
 
 
-def halves(rows, width):
+def gate_and_up(rows, width):
     return dict(zip(("gate", "up"), randn(rows, 2 * width).chunk(2, 1), strict=True))
 
 
-def model(count, width):
+def vit_parameters(count, width):
     return {name: [randn(shape) for shape in vit_shapes(width)[:count]] for name in ("target", "online")}
 
 
 def nt_xent(rows, ratio=None, **more):
-    return Work(
+    return Workload(
         f"nt_xent-{rows}",
         "nt_xent_loss",
         pairs("z1", "z2"),
@@ -69,17 +69,17 @@ def nt_xent(rows, ratio=None, **more):
 
 
 def streaming(name, function, arrays, *targets, **options):
-    return Work(name, function, arrays, (65536, 4096), list(targets), options)
+    return Workload(name, function, arrays, (65536, 4096), list(targets), options)
 
 
-def added(name, second, ratio):
+def add_workload(name, second, ratio):
     def arrays(rows, width):
         return {"x1": randn(rows, width), "x2": second(rows, width)}
 
     return streaming(name, "add", arrays, Target(ratio, (COPY,)))
 
 
-def summed(name, shape, axis):
+def sum_workload(name, shape, axis):
     return streaming(name, "sum", lambda *size: {"x": randn(shape(*size))}, NEAR_COPY, axis=axis)
 
 
@@ -87,23 +87,23 @@ def row_losses(width):
     triplet = ("anchor", "positive", "negative")
     targets = [NEAR_COPY, Target(1.4, (COMPILED,))]
     return [
-        Work(f"{function.partition('_')[0]}-{width}", function, arrays, (262144, width), targets, wrt=wrt)
+        Workload(f"{function.partition('_')[0]}-{width}", function, arrays, (262144, width), targets, wrt=wrt)
         for function, arrays, wrt in [
             ("triplet_margin_loss", dense(*triplet), triplet),
-            ("cosine_embedding_loss", labelled, ("x1", "x2")),
+            ("cosine_embedding_loss", labelled_pairs, ("x1", "x2")),
             ("byol_loss", pairs("prediction", "target"), ("prediction",)),
         ]
     ]
 
 
-NEAR_COPY, LIKE_EAGER = Target(0.95, (COPY,)), Target(1, (EAGER,))
-AT_THE_LIMIT = Target(0.98, (COPY,)), Target(1, PEERS)
+NEAR_COPY, MATCH_EAGER = Target(0.95, (COPY,)), Target(1, (EAGER,))
+BANDWIDTH_BOUND = Target(0.98, (COPY,)), Target(1, PEERS)
 
-WORKS = [
+WORKLOADS = [
     nt_xent(16384, 2),
     nt_xent(4096, 1),
     nt_xent(256, 1),
-    Work(
+    Workload(
         "moco",
         "info_nce_loss",
         moco,
@@ -113,48 +113,56 @@ WORKS = [
         ("query",),
         tensor_cores=True,
     ),
-    Work(
+    Workload(
         "clip",
         "clip_loss",
         pairs("image", "text"),
         (32768, 768),
-        [LIKE_EAGER, Target(10, (EAGER,), "peak_bytes")],
+        [MATCH_EAGER, Target(10, (EAGER,), "peak_bytes")],
         {"logit_scale": 10.0},
         ("image", "text"),
     ),
-    Work(
+    Workload(
         "barlow",
         "barlow_twins_loss",
         pairs("z1", "z2"),
         (2048, 8192),
-        [Target(2, PEERS), Target(1, (BY_ROWS,))],
+        [Target(2, PEERS), Target(1, (GRAM,))],
         {"lambda_param": 5e-3},
         ("z1", "z2"),
-        {BY_ROWS: plain_torch.barlow_twins_by_rows},
+        {GRAM: plain_torch.barlow_twins_gram},
     ),
-    streaming("gelu", "gelu", dense("x"), *AT_THE_LIMIT, approximate="tanh"),
-    streaming("swiglu", "swiglu", halves, *AT_THE_LIMIT),
-    streaming("swiglu_backward", "swiglu_backward", dense("grad", "gate", "up"), *AT_THE_LIMIT),
+    streaming("gelu", "gelu", dense("x"), *BANDWIDTH_BOUND, approximate="tanh"),
+    streaming("swiglu", "swiglu", gate_and_up, *BANDWIDTH_BOUND),
+    streaming("swiglu_backward", "swiglu_backward", dense("grad", "gate", "up"), *BANDWIDTH_BOUND),
     *row_losses(1024),
-    Work("softmax", "softmax", dense("x"), (16384, 4096), [NEAR_COPY]),
-    Work("ema", "ema_update", model, (294, 1024), [NEAR_COPY, LIKE_EAGER], {"momentum": 0.9}, tiny=(16, 40)),
-    added("add-row", lambda rows, width: randn(width), 0.95),
-    added("add-column", lambda rows, width: randn(rows, 1), 0.95),
-    added("add-transposed", lambda rows, width: randn(width, rows).T, 0.85),
-    summed("sum-all", lambda rows, width: (rows, width), None),
-    summed("sum-rows", lambda rows, width: (rows, width), 1),
-    summed("sum-columns", lambda rows, width: (rows, width), 0),
-    summed("sum-middle", lambda rows, width: (8, rows // 8, width), 1),
-    summed("sum-triples", lambda rows, width: (rows * width // 3, 3), 1),
-    Work(
+    Workload("softmax", "softmax", dense("x"), (16384, 4096), [NEAR_COPY]),
+    Workload(
+        "ema",
+        "ema_update",
+        vit_parameters,
+        (294, 1024),
+        [NEAR_COPY, MATCH_EAGER],
+        {"momentum": 0.9},
+        tiny=(16, 40),
+    ),
+    add_workload("add-row", lambda rows, width: randn(width), 0.95),
+    add_workload("add-column", lambda rows, width: randn(rows, 1), 0.95),
+    add_workload("add-transposed", lambda rows, width: randn(width, rows).T, 0.85),
+    sum_workload("sum-all", lambda rows, width: (rows, width), None),
+    sum_workload("sum-rows", lambda rows, width: (rows, width), 1),
+    sum_workload("sum-columns", lambda rows, width: (rows, width), 0),
+    sum_workload("sum-middle", lambda rows, width: (8, rows // 8, width), 1),
+    sum_workload("sum-triples", lambda rows, width: (rows * width // 3, 3), 1),
+    Workload(
         "gather",
         "gather_rows",
         lambda rows, width: {"table": randn(rows, width), "indices": torch.randperm(rows)},
         (65536, 2560),
-        [NEAR_COPY, LIKE_EAGER],
+        [NEAR_COPY, MATCH_EAGER],
         {"check": False},
     ),
-    Work(
+    Workload(
         "matmul",
         "matmul",
         lambda rows, width: {name: randn(rows, width, width) for name in "ab"},
@@ -163,8 +171,8 @@ WORKS = [
         tiny=(3, 40),
     ),
     *row_losses(128),
-    streaming("add", "add", dense("x1", "x2"), *AT_THE_LIMIT),
-    streaming("silu", "silu", dense("x"), *AT_THE_LIMIT),
+    streaming("add", "add", dense("x1", "x2"), *BANDWIDTH_BOUND),
+    streaming("silu", "silu", dense("x"), *BANDWIDTH_BOUND),
     nt_xent(1024),
     nt_xent(16384, types=("float32",), series=""),
 ]
