@@ -1,6 +1,7 @@
 """Options and fixtures. CuPy is imported late, once the root's conftest.py has chosen the device."""
 
 import json
+import statistics
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ours: a benchmark of cupyops itself, not of a peer")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed")
+    if lines := [text for report in reports for key, text in report.user_properties if key == "host_ratio"]:
+        terminalreporter.section("host time of a loss and its backward()")
+        for line in lines:
+            terminalreporter.line(line)
 
 
 @pytest.fixture(scope="session")
@@ -61,9 +70,13 @@ def case(benchmark, machine, tiny, pytestconfig):
     import cupy
     import torch
 
+    peer_seconds = {}
+
     def name(workload, contender, targets=(), **fields):
+        """Returns a dict for the rounds of any peer that is timed in the same benchmark."""
         benchmark.group = workload
         benchmark.extra_info.update(machine, tiny=tiny, contender=contender, targets=targets, **fields)
+        return peer_seconds
 
     yield name
     if pytestconfig.option.record and benchmark.stats and not benchmark.has_error:
@@ -71,5 +84,9 @@ def case(benchmark, machine, tiny, pytestconfig):
         line = {"work": benchmark.group, "seconds": stats.median, "quartiles": [stats.q1, stats.q3]}
         with pytestconfig.option.record.open("a") as file:
             print(json.dumps(line | benchmark.extra_info), file=file)
+            for peer, seconds in peer_seconds.items():
+                low, median, high = statistics.quantiles(seconds)
+                times = {"contender": peer, "seconds": median, "quartiles": [low, high]}
+                print(json.dumps(line | benchmark.extra_info | times), file=file)
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()

@@ -10,7 +10,8 @@ import cupyops as ops
 import cupyops.torch
 import cupysim
 from bench import plain_cupy, plain_torch
-from bench.names import COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH, PEERS
+from bench.bare_function import BareLoss
+from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH, PEERS
 
 DEVICE = "cpu" if cupysim.installed() else "cuda"  # on the simulator CPU tensors stand in for CUDA's
 
@@ -62,8 +63,35 @@ def prepare(workload, contender, tensors):
         function = workload.extra_peers.get(contender) or _with_autograd(
             _on_tensors(workload, contender), workload.wrt
         )
-    call = partial(function, **arrays, **workload.options)
+    call = partial(function, **arrays, **_options(workload, contender))
     return lambda: arrays["target"] if (results := call()) is None else results
+
+
+def _options(workload, contender):
+    if workload.precision and contender.startswith(OURS):
+        return workload.options | {"precision": workload.precision}
+    return workload.options
+
+
+def training_step(workload, contender, tensors):
+    """The loss and its backward(), as a training loop runs them. The call returns the loss and gradients."""
+    leaves = {name: tensors[name].detach().requires_grad_() for name in workload.wrt}
+    if contender == BARE:
+        forward = partial(BareLoss.apply, *leaves.values())
+    else:
+        function = _on_tensors(workload, contender)
+        forward = partial(function, **tensors | leaves, **_options(workload, contender))
+
+    def step():
+        loss = forward()
+        loss.backward()
+        results = [loss]
+        for leaf in leaves.values():
+            results.append(leaf.grad)
+            leaf.grad = None  # as zero_grad() does, so that the next step does not accumulate
+        return results
+
+    return step
 
 
 def _on_tensors(workload, contender):

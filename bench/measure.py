@@ -3,6 +3,8 @@
 import math
 import statistics
 import time
+from contextlib import contextmanager
+from unittest import mock
 
 import cupy
 import torch
@@ -12,12 +14,23 @@ from bench.contenders import DEVICE
 
 _SECONDS = 0.1  # to spend on the rounds of one case
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
-_device_total = 0.0
+_HOST_ROUNDS, _HOST_CALLS = 30, 15
+_clock = 0.0
 
 
-def device_clock():
-    """pytest-benchmark's timer. It advances only by the device time of the rounds of `Meter.run`."""
-    return _device_total
+def manual_clock():
+    """pytest-benchmark's timer. It advances only by the times that `run_rounds` is given."""
+    return _clock
+
+
+def run_rounds(benchmark, measure, rounds):
+    """Has pytest-benchmark record what `measure` returns as the seconds of each round."""
+
+    def one_round():
+        global _clock
+        _clock += measure()
+
+    benchmark.pedantic(one_round, rounds=rounds)
 
 
 class Meter:
@@ -37,13 +50,8 @@ class Meter:
             peak_bytes=peak, host_seconds=host, wall_seconds=wall, copy_bandwidth=self.copy_bandwidth
         )
         flushes = 1 if self._tiny else math.ceil(2 * host / self._flush_seconds)
-
-        def one_round():
-            global _device_total
-            _device_total += self._device_seconds(call, flushes)
-
         rounds = min(max(round(_SECONDS / (wall + flushes * self._flush_seconds)), _MIN_ROUNDS), _MAX_ROUNDS)
-        benchmark.pedantic(one_round, rounds=1 if self._tiny else rounds)
+        run_rounds(benchmark, lambda: self._device_seconds(call, flushes), 1 if self._tiny else rounds)
 
     def _median(self, call):
         return statistics.median(self._device_seconds(call, 1) for _ in range(_MAX_ROUNDS))
@@ -70,6 +78,56 @@ def _back_to_back(call, calls):
         host.append(time.perf_counter() - before)
     cupy.cuda.runtime.deviceSynchronize()
     return statistics.median(host), (time.perf_counter() - start) / calls
+
+
+class HostTimer:
+    """Times calls on the host. The simulator's cuBLAS is slow Python, so the time in it is left out."""
+
+    def __init__(self):
+        self.gemms, self._gemm_seconds = 0, 0.0
+
+    @contextmanager
+    def without_simulated_gemms(self):
+        if not cupysim.installed():
+            yield
+            return
+        from cupy_backends.cuda.libs import cublas
+
+        gemm = cublas.gemmStridedBatchedEx
+
+        def timed_gemm(*arguments):
+            start = time.perf_counter()
+            gemm(*arguments)
+            self._gemm_seconds += time.perf_counter() - start
+            self.gemms += 1
+
+        with mock.patch.object(cublas, "gemmStridedBatchedEx", timed_gemm):
+            yield
+
+    def compare(self, benchmark, call, peer):
+        """Benchmarks `call`, and returns the seconds of its rounds and of the peer's.
+
+        The two take turns, so that a busy spell on the machine slows both.
+        """
+        ours, theirs = [], []
+
+        def one_round():
+            theirs.append(self._median(peer))
+            ours.append(self._median(call))
+            return ours[-1]
+
+        run_rounds(benchmark, one_round, _HOST_ROUNDS)
+        return ours, theirs
+
+    def _median(self, call):
+        cupy.cuda.runtime.deviceSynchronize()  # a full launch queue would block the host
+        seconds = []
+        for _ in range(_HOST_CALLS):
+            self._gemm_seconds = 0.0
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start - self._gemm_seconds)
+        return statistics.median(seconds)
 
 
 class _PoolPeak(cupy.cuda.MemoryHook):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 OURS, OURS_TORCH, OURS_CUBLAS = "cupyops", "cupyops.torch", "cupyops-cublas"
 CUPY, EAGER, COMPILED = PEERS = "plain-cupy", "torch-eager", "torch-compile"
 CHUNKED, GRAM = "torch-chunked", "torch-NxN"
+BARE = "bare-function"
 COPY = "copy"  # not run: the time that the workload's least traffic takes at the run's copy bandwidth
 
 

@@ -39,9 +39,14 @@ def caption(run):
     return first["device"] + (f", copy bandwidth {bandwidths[0] / 1e12:.2f} TB/s" if bandwidths else "")
 
 
+def subject(workload):
+    """The line of the contender that the targets are for, if it ran. By default that is cupyops on arrays."""
+    return workload.get(next(iter(workload.values())).get("subject", OURS))
+
+
 def ratio(workload, peers, quantity="seconds"):
     """The best measured peer's `quantity` divided by that of cupyops, or None if either is missing."""
-    if not (ours := workload.get(OURS)):
+    if not (ours := subject(workload)):
         return None
     values = [workload[peer][quantity] for peer in peers if peer in workload]
     if COPY in peers and ours.get("floor_bytes"):
@@ -54,8 +59,9 @@ def measured_peers(workload):
 
 
 def verdict(workload, target):
-    reached = ratio(workload, target.peers, target.quantity)
-    if reached is None or (workload[OURS]["tiny"] and not workload[OURS].get("on_host")):
+    ours = subject(workload)
+    measurable = ours and (ours.get("on_host") or not ours["tiny"])
+    if not measurable or (reached := ratio(workload, target.peers, target.quantity)) is None:
         return "", "unmeasured"
     if reached < target.ratio:
         return f"{reached:.2f}", "**missed**"
@@ -78,7 +84,7 @@ def case_table(run):
     def row(line):
         workload, (low, high) = run[line["work"]], line["quartiles"]
         ratios = [
-            ratio(workload, x) if line["contender"] == OURS else None
+            ratio(workload, x) if line is subject(workload) else None
             for x in (measured_peers(workload), [COPY])
         ]
         optional = [
@@ -103,10 +109,10 @@ def case_table(run):
 def draw(run, folder):
     to_peer, to_copy, times, peaks = {}, {}, defaultdict(dict), defaultdict(dict)
     for name, workload in run.items():
-        if OURS in workload and workload[OURS]["targets"] and not workload[OURS].get("on_host"):
+        if (ours := subject(workload)) and ours["targets"] and not ours.get("on_host"):
             if measured_peers(workload):
                 to_peer[name] = ratio(workload, measured_peers(workload))
-            if any(COPY in peers for _, peers, _ in workload[OURS]["targets"]):
+            if any(COPY in peers for _, peers, _ in ours["targets"]):
                 to_copy[name] = ratio(workload, [COPY])
     for line in lines(run):
         if line.get("series"):

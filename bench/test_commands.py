@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -9,9 +10,10 @@ import time
 import pytest
 import torch
 
+import cupysim
 from bench import contenders, counts, gpu, plain_torch, report
-from bench.names import CHUNKED, COPY, CUPY, EAGER, OURS
-from bench.workloads import WORKLOADS
+from bench.names import BARE, CHUNKED, COPY, CUPY, EAGER, OURS
+from bench.workloads import HOST_WORKLOADS, WORKLOADS
 
 
 def python(*arguments, path=os.environ["PATH"]):
@@ -64,6 +66,28 @@ def test_the_gpu_command_overwrites_nothing_and_says_what_it_leaves_out(tmp_path
     arguments = "-m", "bench.gpu", tmp_path, "--stages", "memcheck"
     assert "compute-sanitizer is not on the PATH" in python(*arguments, path="").stdout
     assert "must be an empty or a new folder" in python(*arguments).stderr
+
+
+def test_the_host_time_ratio_is_printed_and_judged(tmp_path):
+    run, choice = tmp_path / "run.jsonl", "host_time_ratio and triplet"
+    result = python("-m", "pytest", "bench/test_speed.py", "--simulator", "-k", choice, f"--record={run}")
+    assert result.returncode == 0, result.stdout
+    printed = float(re.search(r"triplet +([\d.]+)× the bare Function", result.stdout)[1])
+    (workload,) = report.load(run).values()
+    assert 1 / report.ratio(workload, [BARE]) == pytest.approx(printed, abs=0.01)
+    report.main([str(run)])
+    row = r"\| 0.4× bare-function \| seconds \| [\d.]+ \| (met|\*\*missed\*\*) \|"
+    assert re.search(row, (tmp_path / "report.md").read_text())
+
+
+@pytest.mark.sim
+def test_the_bare_function_makes_seven_launches():
+    workload = HOST_WORKLOADS[0]
+    step = contenders.training_step(workload, BARE, contenders.inputs(workload, "float32", (4, 8)))
+    with cupysim.trace(execute=False) as trace:
+        results = step()
+    assert len(trace.launches) == 7
+    assert [x.shape for x in results] == [(), (4, 8), (4, 8)]
 
 
 def test_the_counts(tmp_path):

@@ -1,8 +1,9 @@
 """Every benchmark. They run in this order, the most important first."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cache, partial
+from statistics import median
 
 import cupy
 import numpy as np
@@ -12,14 +13,14 @@ import torch
 import cupyops as ops
 import cupysim
 from bench import contenders
-from bench.measure import device_clock
-from bench.names import COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS
-from bench.workloads import SMALL_CALL, TINY, WORKLOADS
+from bench.measure import HostTimer, manual_clock
+from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
+from bench.workloads import HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
 from cupyops._core import tuning
 from tests.table import OPS, usual_type
 
 pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")
-on_the_device_clock = pytest.mark.benchmark(timer=device_clock)
+on_the_manual_clock = pytest.mark.benchmark(timer=manual_clock)
 
 # This catches gross faults, such as rows left unwritten. Accuracy is checked in tests/.
 LARGEST_ERROR = 0.02
@@ -84,6 +85,17 @@ SMALL_CALLS = {
 }
 
 
+@contextmanager
+def host_settings():
+    """A user's settings, whatever the fixture `tiny` has changed. The simulator traces and skips kernels."""
+    with (
+        tuning.override(**asdict(tuning.Tuning())),
+        cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc),
+        cupysim.trace(execute=False) if cupysim.installed() else nullcontext() as trace,
+    ):
+        yield trace
+
+
 @pytest.mark.benchmark(max_time=0.2)
 @pytest.mark.parametrize("contender", [OURS, CUPY])
 @pytest.mark.parametrize("name", SMALL_CALLS)
@@ -92,16 +104,32 @@ def test_host_time(benchmark, case, name, contender):
     case(f"host time of {name}", contender, [SMALL_CALL] if name in ("add", "gelu") else [], on_host=True)
     x = cupy.zeros((32, 32), "f4")
     call = partial(SMALL_CALLS[name], x) if contender == OURS else partial(cupy.add, x, x)
-    with (
-        tuning.override(**asdict(tuning.Tuning())),  # undoes the fixture `tiny`
-        cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc),
-        cupysim.trace(execute=False) if cupysim.installed() else nullcontext(),
-    ):
+    with host_settings():
         call()
         benchmark(call)
 
 
-@on_the_device_clock
+@on_the_manual_clock
+@pytest.mark.parametrize("workload", HOST_WORKLOADS, ids=lambda workload: workload.name)
+def test_host_time_ratio(benchmark, case, request, workload):
+    """A loss and its backward() through cupyops.torch, against a bare autograd.Function."""
+    name = f"host time of {workload.name} with backward"
+    peer_seconds = case(name, OURS_TORCH, workload.targets, on_host=True, subject=OURS_TORCH)
+    tensors = contenders.inputs(workload, "float32", workload.size)
+    step, bare_step = (contenders.training_step(workload, x, tensors) for x in (OURS_TORCH, BARE))
+    timer = HostTimer()
+    with timer.without_simulated_gemms(), host_settings() as trace:
+        step()
+        bare_step()
+        if trace:  # a GEMM that bypassed the timer would count as the host time of cupyops
+            assert timer.gemms == sum(launch.name == "cublas_gemm" for launch in trace.launches)
+        seconds, peer_seconds[BARE] = timer.compare(benchmark, step, bare_step)
+    ours, bare, limit = median(seconds), median(peer_seconds[BARE]), 1 / workload.targets[0].ratio
+    summary = f"{ours / bare:5.2f}× the bare Function ({ours * 1e6:.0f} µs against {bare * 1e6:.0f})"
+    request.node.user_properties.append(("host_ratio", f"{workload.name:16}{summary}; target {limit:g}×"))
+
+
+@on_the_manual_clock
 @each_workload(needed=True)
 def test_target(time_workload, workload, dtype, contender):
     time_workload(workload, dtype, contender)
@@ -124,7 +152,7 @@ def op_input(make, position, shape, dtype):
     return torch.as_tensor(x, device=contenders.DEVICE)
 
 
-@on_the_device_clock
+@on_the_manual_clock
 @pytest.mark.parametrize(
     ("op", "contender"), [parameter(op, op.id, contender) for op in OPS for contender in op_functions(op)]
 )
@@ -153,7 +181,7 @@ def test_op(benchmark, case, meter, tiny, op, contender):
     meter.run(benchmark, call)
 
 
-@on_the_device_clock
+@on_the_manual_clock
 @each_workload(needed=False)
 def test_other_peer(time_workload, workload, dtype, contender):
     time_workload(workload, dtype, contender)

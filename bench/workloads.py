@@ -1,16 +1,17 @@
 """The workloads that have a speed target, the most important first."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import randn
 
 from bench import plain_torch
-from bench.names import CHUNKED, COMPILED, COPY, CUPY, EAGER, GRAM, PEERS, Target
+from bench.names import BARE, CHUNKED, COMPILED, COPY, CUPY, EAGER, GRAM, PEERS, Target
 from tests.table.blocks import vit_shapes
 
 TINY = (136, 200)  # ragged, and more than one tile either way
+TRIPLET = ("anchor", "positive", "negative")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Workload:
     tiny: tuple[int, int] = TINY
     tensor_cores: bool = False  # bfloat16 takes the tile kernel, so the cuBLAS path is timed as well
     series: str = ""  # workloads of one series are plotted against their rows
+    precision: str | None = None  # passed to cupyops only
 
 
 def dense(*names):
@@ -36,6 +38,13 @@ def dense(*names):
 def pairs(first, second):
     """Two views that agree in part, as during training."""
     return lambda rows, width: {first: (z := randn(rows, width)), second: z + 2 * randn(rows, width)}
+
+
+def with_learnt(arrays, **scalars):
+    """Adds parameters, which are float32 whatever the type of the embeddings."""
+    return lambda *size: (
+        arrays(*size) | {name: torch.tensor(value, dtype=torch.float32) for name, value in scalars.items()}
+    )
 
 
 def moco(rows, width):
@@ -84,12 +93,11 @@ def sum_workload(name, shape, axis):
 
 
 def row_losses(width):
-    triplet = ("anchor", "positive", "negative")
     targets = [NEAR_COPY, Target(1.4, (COMPILED,))]
     return [
         Workload(f"{function.partition('_')[0]}-{width}", function, arrays, (262144, width), targets, wrt=wrt)
         for function, arrays, wrt in [
-            ("triplet_margin_loss", dense(*triplet), triplet),
+            ("triplet_margin_loss", dense(*TRIPLET), TRIPLET),
             ("cosine_embedding_loss", labelled_pairs, ("x1", "x2")),
             ("byol_loss", pairs("prediction", "target"), ("prediction",)),
         ]
@@ -177,3 +185,42 @@ WORKLOADS = [
     nt_xent(16384, types=("float32",), series=""),
 ]
 SMALL_CALL = Target(0.5, (CUPY,))
+
+# Each loss as a training step calls it: function, inputs, options, and the inputs that get a gradient.
+STEP_LOSSES = {
+    "nt_xent": ("nt_xent_loss", pairs("z1", "z2"), {"temperature": 0.5}, ("z1", "z2")),
+    "info_nce": ("info_nce_loss", pairs("query", "key"), {"temperature": 0.07}, ("query", "key")),
+    "clip": (
+        "clip_loss",
+        with_learnt(pairs("image", "text"), logit_scale=10.0),
+        {},
+        ("image", "text", "logit_scale"),
+    ),
+    "siglip": (
+        "siglip_loss",
+        with_learnt(pairs("image", "text"), logit_scale=10.0, logit_bias=-10.0),
+        {},
+        ("image", "text", "logit_scale", "logit_bias"),
+    ),
+    "triplet": ("triplet_margin_loss", dense(*TRIPLET), {}, TRIPLET),
+    "byol": ("byol_loss", pairs("prediction", "target"), {}, ("prediction",)),
+}
+
+
+def step(loss, size, targets, **more):
+    function, arrays, options, wrt = STEP_LOSSES[loss]
+    return Workload(f"{loss}-{size[0]}", function, arrays, size, targets, options, wrt, **more)
+
+
+def host_step(loss, width, precision=None):
+    workload = step(loss, (256, width), [Target(1 / 2.5, (BARE,))], types=("float32",), precision=precision)
+    return replace(workload, name=f"{loss}-{precision}" if precision else loss)
+
+
+HOST_WORKLOADS = [
+    host_step("nt_xent", 128, "highest"),
+    host_step("nt_xent", 128, "high"),
+    host_step("clip", 512, "highest"),
+    host_step("clip", 512, "high"),
+    host_step("triplet", 128),
+]
