@@ -1,5 +1,6 @@
 """Makes a workload's inputs, and the call to time for each contender: cupyops or one of its peers."""
 
+from dataclasses import replace
 from functools import partial
 
 import cupy
@@ -43,6 +44,8 @@ def inputs(workload, dtype, size, device=DEVICE):
 
 
 def contenders(workload, dtype):
+    if workload.autocast:
+        return [OURS_TORCH, EAGER, COMPILED]
     names = [OURS, *PEERS, *workload.extra_peers]
     if workload.tensor_cores and dtype == "bfloat16":
         names.append(OURS_CUBLAS)
@@ -53,6 +56,8 @@ def contenders(workload, dtype):
 
 def prepare(workload, contender, tensors):
     """The call to time, which takes no arguments. For an in-place update it returns `target`."""
+    if workload.autocast:
+        return training_step(workload, contender, tensors)
     if contender in (OURS, OURS_CUBLAS, CUPY):
         arrays = tree_map(cupy.from_dlpack, tensors)
         function = getattr(plain_cupy if contender == CUPY else ops, workload.function)
@@ -81,6 +86,8 @@ def training_step(workload, contender, tensors):
     else:
         function = _on_tensors(workload, contender)
         forward = partial(function, **tensors | leaves, **_options(workload, contender))
+    if workload.autocast:
+        forward = torch.autocast(DEVICE, torch.bfloat16)(forward)
 
     def step():
         loss = forward()
@@ -115,9 +122,9 @@ def _with_autograd(loss, wrt):
 
 
 def expected(workload, tensors):
-    """The results of torch eager on float32 copies of the inputs."""
+    """The results of torch eager on float32 copies of the inputs, without autocast."""
     copies = tree_map(lambda x: x.to(torch.float32, copy=True) if x.is_floating_point() else x, tensors)
-    return [x.detach() for x in tree_leaves(prepare(workload, EAGER, copies)())]
+    return [x.detach() for x in tree_leaves(prepare(replace(workload, autocast=False), EAGER, copies)())]
 
 
 def _as_float_tensor(x):

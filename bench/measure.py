@@ -50,8 +50,24 @@ class Meter:
             peak_bytes=peak, host_seconds=host, wall_seconds=wall, copy_bandwidth=self.copy_bandwidth
         )
         flushes = 1 if self._tiny else math.ceil(2 * host / self._flush_seconds)
-        rounds = min(max(round(_SECONDS / (wall + flushes * self._flush_seconds)), _MIN_ROUNDS), _MAX_ROUNDS)
-        run_rounds(benchmark, lambda: self._device_seconds(call, flushes), 1 if self._tiny else rounds)
+        rounds = 1 if self._tiny else _rounds(wall + flushes * self._flush_seconds)
+        run_rounds(benchmark, lambda: self._device_seconds(call, flushes), rounds)
+
+    def run_by_wall_clock(self, benchmark, call):
+        """Like `run`, but a round is the wall time of calls made back to back, so host time counts too."""
+        calls, peak = 1 if self._tiny else _MIN_ROUNDS, peak_bytes(call)
+        samples = []
+
+        def one_round():
+            samples.append(_back_to_back(call, calls))
+            return samples[-1][1]
+
+        rounds = 1 if self._tiny else _rounds(calls * _back_to_back(call, calls)[1])
+        run_rounds(benchmark, one_round, rounds)
+        host, wall = map(statistics.median, zip(*samples, strict=True))
+        benchmark.extra_info.update(
+            peak_bytes=peak, host_seconds=host, wall_seconds=wall, copy_bandwidth=self.copy_bandwidth
+        )
 
     def _median(self, call):
         return statistics.median(self._device_seconds(call, 1) for _ in range(_MAX_ROUNDS))
@@ -66,6 +82,10 @@ class Meter:
         end.record()
         end.synchronize()
         return cupy.cuda.get_elapsed_time(start, end) / 1000
+
+
+def _rounds(seconds_per_round):
+    return min(max(round(_SECONDS / seconds_per_round), _MIN_ROUNDS), _MAX_ROUNDS)
 
 
 def _back_to_back(call, calls):

@@ -59,7 +59,7 @@ def triplet_margin_loss(anchor, positive, negative):
 
 
 def _nt_xent_chunk(z, first, count, temperature):
-    """The part of the mean loss that comes from z[first : first + count]. The rows of z are normalised."""
+    """The mean loss of the rows z[first : first + count]. The rows of z are normalised."""
     logits = z[first : first + count] / temperature @ z.T
     columns = torch.arange(len(z), device=z.device)
     rows = columns[first : first + count]
@@ -67,7 +67,7 @@ def _nt_xent_chunk(z, first, count, temperature):
         logits = logits.masked_fill(rows[:, None] == columns, -torch.inf)
     else:
         logits.detach().diagonal(first).fill_(-torch.inf)
-    return F.cross_entropy(logits, (rows + len(z) // 2) % len(z)) * (len(rows) / len(z))
+    return F.cross_entropy(logits, (rows + len(z) // 2) % len(z))
 
 
 def nt_xent_loss(z1, z2, temperature):
@@ -79,13 +79,19 @@ def nt_xent_in_chunks(z1, z2, temperature):
     z = F.normalize(torch.cat([z1, z2]))
     leaf, value = z.detach().requires_grad_(), 0
     for first in range(0, len(z), CHUNK_ROWS):
-        part = _nt_xent_chunk(leaf, first, CHUNK_ROWS, temperature)
+        part = _nt_xent_chunk(leaf, first, CHUNK_ROWS, temperature) * (
+            min(CHUNK_ROWS, len(z) - first) / len(z)
+        )
         part.backward()
         value += part.detach().float()
     return value, *torch.autograd.grad(z, (z1, z2), leaf.grad)
 
 
-def info_nce_loss(query, key, negatives, temperature, in_batch_negatives):
+def info_nce_loss(query, key, temperature, negatives=None, in_batch_negatives=True):
+    """The negatives are either the other keys, or as in MoCo the rows of `negatives`."""
+    if in_batch_negatives:
+        logits = F.normalize(query) / temperature @ F.normalize(key).T
+        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
     q, k, n = map(F.normalize, (query, key, negatives))
     logits = torch.cat([(q * k).sum(1, keepdim=True), q @ n.T], 1) / temperature
     return F.cross_entropy(logits, torch.zeros(len(q), dtype=torch.int64, device=q.device))
@@ -95,6 +101,12 @@ def clip_loss(image, text, logit_scale):
     logits = logit_scale * F.normalize(image) @ F.normalize(text).T
     labels = torch.arange(len(logits), device=logits.device)
     return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
+
+
+def siglip_loss(image, text, logit_scale, logit_bias):
+    logits = logit_scale * F.normalize(image) @ F.normalize(text).T + logit_bias
+    signs = 2 * torch.eye(len(logits), dtype=logits.dtype, device=logits.device) - 1
+    return -F.logsigmoid(signs * logits).sum() / len(logits)
 
 
 def _standardised(*views):

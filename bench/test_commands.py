@@ -12,8 +12,8 @@ import torch
 
 import cupysim
 from bench import contenders, counts, gpu, plain_torch, report
-from bench.names import BARE, CHUNKED, COPY, CUPY, EAGER, OURS
-from bench.workloads import HOST_WORKLOADS, WORKLOADS
+from bench.names import BARE, CHUNKED, COMPILED, COPY, CUPY, EAGER, OURS, OURS_TORCH
+from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, WORKLOADS
 
 
 def python(*arguments, path=os.environ["PATH"]):
@@ -105,6 +105,33 @@ def test_the_chunked_peer_with_several_chunks(monkeypatch):
     tensors = contenders.inputs(workload, "float32", (10, 4), "cpu")
     chunked, whole = (contenders.prepare(workload, contender, tensors)() for contender in (CHUNKED, EAGER))
     torch.testing.assert_close(chunked, whole)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_runs_under_autocast_and_accumulates_nothing(dtype):
+    workload = next(workload for workload in AUTOCAST_WORKLOADS if workload.function == "siglip_loss")
+    tensors = contenders.inputs(workload, dtype, (8, 16))
+    step = contenders.prepare(workload, EAGER, tensors)
+    first = [x.clone() for x in step()]
+    torch.testing.assert_close(step(), first)
+    assert 1e-4 < contenders.largest_error(first, contenders.expected(workload, tensors)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("tiny", "peak_bytes", "verdicts"),
+    [(False, 100, ["3.00 | met", "0.80 | **missed**", "20.00 | met"]), (True, 0, [" | unmeasured"] * 3)],
+)
+def test_the_verdicts_of_a_step_under_autocast(tmp_path, tiny, peak_bytes, verdicts):
+    """On the simulator torch's memory is not counted, so the peak is 0."""
+    common = {"work": "step", "device": "a card", "simulated": tiny, "tiny": tiny, "versions": {}}
+    common |= {"subject": OURS_TORCH, "targets": AUTOCAST_WORKLOADS[-1].targets, "copy_bandwidth": 1e12}
+    with (tmp_path / "run").open("w") as file:
+        for contender, wall, peak in [(OURS_TORCH, 1, peak_bytes), (EAGER, 3, 2000), (COMPILED, 0.8, 900)]:
+            times = {"seconds": wall, "wall_seconds": wall, "quartiles": [wall, wall]}
+            print(json.dumps({**common, **times, "contender": contender, "peak_bytes": peak}), file=file)
+    report.main([str(tmp_path / "run")])
+    rows = [row for row in (tmp_path / "report.md").read_text().splitlines() if "× torch-" in row]
+    assert [row.split(" | ", 3)[3].removesuffix(" |") for row in rows] == verdicts
 
 
 def recorded(path, seconds, peak_bytes=100, device="a card", workload="silu"):

@@ -15,7 +15,7 @@ import cupysim
 from bench import contenders
 from bench.measure import HostTimer, manual_clock
 from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
-from bench.workloads import HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
+from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
 from cupyops._core import tuning
 from tests.table import OPS, usual_type
 
@@ -34,11 +34,15 @@ def parameter(subject, *words):
 
 
 def each_workload(needed):
-    """The cases that a target needs, or the others. The peers that take seconds to compile come last."""
+    """The cases that a target needs, or the others.
+
+    The steps under autocast come first. The peers that take seconds to compile come last, in the same order.
+    """
+    typed = [(workload, dtype) for workload in AUTOCAST_WORKLOADS for dtype in ("float32", "bfloat16")]
+    typed += [(workload, dtype) for dtype in ("bfloat16", "float32") for workload in WORKLOADS]
     cases = [
         (workload, dtype, contender)
-        for dtype in ("bfloat16", "float32")
-        for workload in WORKLOADS
+        for workload, dtype in typed
         if dtype in workload.types
         for contender in contenders.contenders(workload, dtype)
         if needed == (contender.startswith(OURS) or any(contender in t.peers for t in workload.targets))
@@ -60,11 +64,14 @@ def time_workload(benchmark, case, meter, tiny):
         results = call()
         error, floor = contenders.largest_error(results, expected), contenders.floor_bytes(tensors, results)
         # A peer may add in 16 bits. Its error is recorded, and float32 shows that it does the same work.
-        assert error <= LARGEST_ERROR or (dtype != "float32" and not contender.startswith(OURS))
+        in_16_bits = dtype != "float32" or workload.autocast
+        assert error <= LARGEST_ERROR or (in_16_bits and not contender.startswith(OURS))
         del results, expected
         fields = {"error": error, "floor_bytes": floor, "series": workload.series, "rows": workload.size[0]}
+        if workload.autocast:
+            fields |= {"subject": OURS_TORCH, "floor_bytes": None}
         case(f"{workload.name} {dtype}", contender, workload.targets, **fields)
-        meter.run(benchmark, call)
+        (meter.run_by_wall_clock if workload.autocast else meter.run)(benchmark, call)
 
     def run_if_it_fits(workload, dtype, contender):
         try:

@@ -29,6 +29,7 @@ class Workload:
     tensor_cores: bool = False  # bfloat16 takes the tile kernel, so the cuBLAS path is timed as well
     series: str = ""  # workloads of one series are plotted against their rows
     precision: str | None = None  # passed to cupyops only
+    autocast: bool = False  # a training step on tensors under bfloat16 autocast, timed by the wall clock
 
 
 def dense(*names):
@@ -217,6 +218,37 @@ def host_step(loss, width, precision=None):
     return replace(workload, name=f"{loss}-{precision}" if precision else loss)
 
 
+def autocast_step(loss, size, *targets):
+    precision = None if loss in ("triplet", "byol") else "auto"
+    # At the tiny size, rows that are too wide for the tile kernel must stay so.
+    workload = step(loss, size, list(targets), precision=precision, autocast=True, tiny=(TINY[0], 264))
+    return replace(workload, name=f"autocast-{workload.name}")
+
+
+def faster(ratio, *peers):
+    return Target(ratio, peers, "wall_seconds")
+
+
+def large_and_wide(memory_ratio):
+    return faster(2, EAGER), faster(0.9, COMPILED), Target(memory_ratio, (EAGER,), "peak_bytes")
+
+
+# Small batches come first, because most users run them.
+AUTOCAST_WORKLOADS = [
+    autocast_step("nt_xent", (256, 128), faster(1, EAGER)),
+    autocast_step("clip", (256, 512), faster(1, EAGER)),
+    autocast_step("info_nce", (64, 384), faster(1, EAGER)),
+    autocast_step("triplet", (512, 256), faster(1, EAGER)),
+    autocast_step("byol", (512, 256), faster(1, EAGER)),
+    autocast_step("nt_xent", (1024, 128), faster(1, EAGER)),
+    autocast_step("info_nce", (1024, 768), faster(1, EAGER)),
+    autocast_step("nt_xent", (4096, 128), faster(2, EAGER, COMPILED)),
+    autocast_step("clip", (4096, 512), faster(2, EAGER)),
+    autocast_step("nt_xent", (16384, 128), faster(2, EAGER, COMPILED)),
+    autocast_step("info_nce", (16384, 1024), *large_and_wide(5)),
+    autocast_step("siglip", (16384, 1152), *large_and_wide(5)),
+    autocast_step("clip", (32768, 768), *large_and_wide(10)),
+]
 HOST_WORKLOADS = [
     host_step("nt_xent", 128, "highest"),
     host_step("nt_xent", 128, "high"),
