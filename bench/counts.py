@@ -5,6 +5,7 @@ It needs no GPU: python -m cupysim -m bench.counts FOLDER
 
 import argparse
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,13 +13,43 @@ import torch
 import cupysim
 from bench import contenders, figures
 from bench.names import COPY, CUPY, OURS
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, nt_xent
 from tests.support import traffic
 
 ROWS, WIDTH = 8192, 128  # a small size, because the kernels must run for their bytes to be counted
 BATCHES = [1024, 2048, 4096, 8192, 16384, 32768]
 # Each workload that is left out is counted at another size.
 COUNTED = [workload for workload in WORKLOADS if not workload.name.endswith("-1024")]
+COUNTED.append(replace(nt_xent(16384, types=("float32",), precision="high"), name="nt_xent-16384-high"))
+TITLES = {
+    "nt_xent-16384": "NT-Xent",
+    "nt_xent-4096": "NT-Xent",
+    "nt_xent-256": "NT-Xent",
+    "nt_xent-16384-high": 'NT-Xent, precision="high"',
+    "moco": "MoCo",
+    "clip": "CLIP",
+    "barlow": "Barlow Twins",
+    "gelu": "GELU",
+    "swiglu": "SwiGLU",
+    "swiglu_backward": "SwiGLU's gradient",
+    "softmax": "Softmax",
+    "ema": "EMA update of ViT-L",
+    "add-row": "Add a broadcast row",
+    "add-column": "Add a broadcast column",
+    "add-transposed": "Add a transposed array",
+    "sum-all": "Sum of all elements",
+    "sum-rows": "Sum of each row",
+    "sum-columns": "Sum of each column",
+    "sum-middle": "Sum over a middle axis",
+    "sum-triples": "Sum of rows of three",
+    "gather": "Gather rows",
+    "matmul": "Batched matmul",
+    "triplet-128": "Triplet loss",
+    "cosine-128": "Cosine embedding loss",
+    "byol-128": "BYOL loss",
+    "add": "Add",
+    "silu": "SiLU",
+}
 BOTH = (OURS, CUPY)
 CAPTION = "Counted on the simulator, not measured on a GPU"
 
@@ -55,26 +86,25 @@ def main():
 
     rows, ratios = [], {contender: {} for contender in BOTH}
     for workload in COUNTED:
+        title = TITLES.get(workload.name, workload.name)
         bandwidth_bound = any(COPY in target.peers for target in workload.targets)
         launches, peaks = zip(
             *(launches_and_peak(workload, x, workload.types[0], workload.size) for x in BOTH), strict=True
         )
         if bandwidth_bound:
             for contender in BOTH:
-                ratios[contender][workload.name] = bytes_over_floor(workload, contender)
-        over_floor = [f"{ratios[x][workload.name]:.2f}" if bandwidth_bound else "" for x in BOTH]
+                ratios[contender][title] = bytes_over_floor(workload, contender)
+        over_floor = [f"{ratios[x][title]:.2f}" if bandwidth_bound else "" for x in BOTH]
         size = " × ".join(map(str, workload.size))
-        rows.append(
-            [workload.name, size, workload.types[0], *launches, *map(figures.mebibytes, peaks), *over_floor]
-        )
+        rows.append([title, size, workload.types[0], *launches, *map(figures.mebibytes, peaks), *over_floor])
     columns = [f"{what}: {x}" for what in ("Launches", "Peak MiB", "Bytes / floor") for x in ("ours", "CuPy")]
     text = f"{CAPTION}.\n\n{figures.table(['Workload', 'Size', 'Type', *columns], rows)}"
     print(text)
     (folder / "counts.md").write_text(text, encoding="utf-8")
 
-    nt_xent = WORKLOADS[0]
     peaks = {
-        x: {n: launches_and_peak(nt_xent, x, "bfloat16", (n, 128))[1] / 2**20 for n in BATCHES} for x in BOTH
+        x: {n: launches_and_peak(nt_xent(n), x, "bfloat16", (n, 128))[1] / 2**20 for n in BATCHES}
+        for x in BOTH
     }
     panels = [
         figures.bars(f"bytes moved over the floor, float32, {ROWS} × {WIDTH}", ratios),

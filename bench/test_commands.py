@@ -93,9 +93,10 @@ def test_the_bare_function_makes_seven_launches():
 def test_the_counts(tmp_path):
     result = python("-m", "cupysim", "-m", "bench.counts", tmp_path)
     assert result.returncode == 0, result.stderr
-    rows = {row.split()[1]: row for row in (tmp_path / "counts.md").read_text().splitlines()[4:]}
-    assert set(rows) == {workload.name for workload in counts.COUNTED}
-    assert rows["silu"].endswith("| 1 | 4 | 512 | 1,024 | 1.00 | 4.50 |")  # negate, exp, add, divide
+    rows = {row[2:].split(" | ")[0]: row for row in (tmp_path / "counts.md").read_text().splitlines()[4:]}
+    assert set(rows) == {counts.TITLES.get(workload.name, workload.name) for workload in counts.COUNTED}
+    assert "| 16384 × 128 | float32 |" in rows['NT-Xent, precision="high"']
+    assert rows["SiLU"].endswith("| 1 | 4 | 512 | 1,024 | 1.00 | 4.50 |")  # negate, exp, add, divide
     assert (tmp_path / "counts.png").stat().st_size
 
 
