@@ -16,7 +16,7 @@ from bench import contenders
 from bench.measure import HostTimer, manual_clock
 from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
 from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
-from cupyops._core import tuning
+from cupyops._runtime import tuning
 from tests.table import OPS, usual_type
 
 pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")

@@ -38,7 +38,7 @@ def calls(ops: Any, convert: Callable[[torch.Tensor], Any]) -> dict[str, Callabl
     return {
         "silu": lambda: ops.silu(x),
         "triplet_margin_loss": lambda: ops.triplet_margin_loss(x, y, z),
-        "nt_xent_loss": lambda: ops.nt_xent_loss(x, y),
+        "nt_xent_loss": lambda: ops.nt_xent_loss(x, y, precision="high"),
         "ema_update, 294 pairs": lambda: ops.ema_update(target=target, online=online, momentum=0.99),
     }
 

@@ -51,7 +51,9 @@ for step in range(options.steps):
     images = rng.choice(train.pixels, options.batch, replace=False)
     first, second = (torch.tensor(digits.random_views(images, rng), device=device) for _ in range(2))
     query, key = online(first), target(second)
-    loss = ops.info_nce_loss(query, key, negatives=queue, in_batch_negatives=False, temperature=0.2)
+    loss = ops.info_nce_loss(
+        query, key, negatives=queue, in_batch_negatives=False, temperature=0.2, precision="high"
+    )
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

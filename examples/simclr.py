@@ -38,7 +38,7 @@ print(f"accuracy before: {accuracy():.1%}")
 for step in range(options.steps):
     images = rng.choice(train.pixels, options.batch, replace=False)
     z1, z2 = (model(torch.tensor(digits.random_views(images, rng), device=device)) for _ in range(2))
-    loss = ops.nt_xent_loss(z1, z2, temperature=0.5)
+    loss = ops.nt_xent_loss(z1, z2, temperature=0.5, precision="high")
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

@@ -2,8 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 
+import cupysim
+from cupyops._runtime import tuning
 from tests.process import python
 
 pytest.importorskip("matplotlib")
@@ -13,8 +16,21 @@ pytest.importorskip("tqdm")
 def demo(*arguments):
     """The accuracy before training, after it, and on raw pixels."""
     printed = python("-m", "cupyops.demo", *arguments, simulate=False).stdout
-    assert "device: " in printed
+    assert "device: " in printed and "the loss runs on " in printed
     return map(float, re.findall(r"([\d.]+)%", re.search(".*accuracy.*", printed)[0]))
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(("tiles", "path"), [(True, "the tensor-core kernel"), (False, "cuBLAS")])
+def test_the_demo_says_which_path_its_loss_took(tiles, path):
+    from cupyops.demo import digits, training
+    from cupyops.demo.__main__ import loss_path
+
+    rng = np.random.default_rng(0)
+    with tuning.override(pairs_tiles=tiles), cupysim.trace(execute=False) as trace:
+        training.simclr(training.Network(rng), digits.load()[0], rng)
+        assert loss_path("simclr") == path
+    assert sum("tiles_" in launch.name for launch in trace.launches) == 2 * tiles
 
 
 def test_simclr_beats_raw_pixels():

@@ -18,6 +18,9 @@ try:
 except ModuleNotFoundError as error:
     sys.exit(f"The demo needs {error.name}. Install it with: pip install scikit-learn matplotlib tqdm")
 
+from .._engines.pairs import widest_tile
+from .._runtime.dtypes import FLOAT32, product_type
+from .._runtime.launch import hardware
 from . import digits, training
 
 OBJECTIVES = {"simclr": training.simclr, "triplet": training.triplet}
@@ -45,6 +48,14 @@ def draw(embeddings: dict[str, np.ndarray], labels: np.ndarray, file: Path) -> N
     figure.savefig(file)
 
 
+def loss_path(loss: str) -> str:
+    """By the rule that the loss's own plan follows."""
+    if loss == "triplet":
+        return "the fused row kernel"
+    widest = widest_tile(product_type(FLOAT32, training.PRECISION), hardware(cupy.cuda.Device().id))
+    return "the tensor-core kernel" if training.WIDTHS[-1] <= widest else "cuBLAS"
+
+
 def main() -> None:
     arguments = parse_arguments()
     if not cupysim.installed() and not cupysim.gpu_available():
@@ -52,6 +63,7 @@ def main() -> None:
         print("No GPU found, so the CUDA kernels run on the CPU, on cupysim.", flush=True)
         os.execv(sys.executable, [sys.executable, "-m", "cupysim", "-m", "cupyops.demo", *sys.argv[1:]])
     print("device:", cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
+    print("the loss runs on", loss_path(arguments.loss))
 
     train, test = digits.load()
     rng = np.random.default_rng(0)

@@ -7,6 +7,7 @@ and `value_and_grad` gives a loss together with the gradients that start the bac
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Final
 
 import cupy
 import numpy as np
@@ -18,6 +19,7 @@ from .digits import Digits, random_views
 WIDTHS = (64, 256, 128, 64)
 BATCH = 128
 LEARNING_RATE = 1e-2
+PRECISION: Final = "high"
 
 
 class Network:
@@ -40,15 +42,15 @@ class Network:
 
     def backward(self, grad: cupy.ndarray) -> list[cupy.ndarray]:
         """The gradients of `weights + biases`, from that of the last forward pass's result."""
-        by_weights: list[cupy.ndarray] = []
-        by_biases: list[cupy.ndarray] = []
+        dweights: list[cupy.ndarray] = []
+        dbiases: list[cupy.ndarray] = []
         for layer in reversed(range(len(self.weights))):
-            by_weights.insert(0, ops.matmul(self._inputs[layer], grad, transpose_a=True))
-            by_biases.insert(0, ops.sum(grad, axis=0))
+            dweights.insert(0, ops.matmul(self._inputs[layer], grad, transpose_a=True))
+            dbiases.insert(0, ops.sum(grad, axis=0))
             if layer > 0:
                 grad = ops.matmul(grad, self.weights[layer], transpose_b=True)
                 grad = ops.gelu_backward(grad, self._outputs[layer - 1])
-        return by_weights + by_biases
+        return dweights + dbiases
 
     def embed(self, pixels: np.ndarray) -> cupy.ndarray:
         return ops.normalize(self.forward(pixels))
@@ -72,7 +74,7 @@ class Adam:
             ops.subtract(parameter, ops.scale(direction, rate), out=parameter)
 
 
-# An objective draws a batch, runs the network, and gives the loss and its gradients by the batch's parts.
+# An objective draws a batch, runs the network, and gives the loss and the gradients of the batch's parts.
 Objective = Callable[[Network, Digits, np.random.Generator], tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]]
 
 
@@ -82,7 +84,8 @@ def simclr(
     """Two views of an image attract each other and repel all other views. No label is used."""
     images = rng.choice(digits.pixels, BATCH, replace=False)
     z1, z2 = cupy.split(network.forward(random_views(np.concatenate([images, images]), rng)), 2)
-    return ops.value_and_grad(ops.nt_xent_loss)(z1, z2, temperature=0.25)
+    # "high" rounds the float32 rows to float16 for their products alone, which puts them on tensor cores.
+    return ops.value_and_grad(ops.nt_xent_loss)(z1, z2, temperature=0.25, precision=PRECISION)
 
 
 def triplet(
