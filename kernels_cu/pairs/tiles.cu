@@ -5,13 +5,10 @@
 // rows by the tile's transpose. The forward pass adds those logits to its rows' Partial. The backward pass
 // turns them into dlogits, which lie in the registers just as a left operand must, and adds dlogits x tile
 // to its rows' sums. Where the rows are few, the other rows are cut into splits, and blockIdx.y picks one.
-#include "common/pack.cuh"
-#include "pairs/mma.cuh"
 #include "pairs/epilogue.cuh"
+#include "pairs/mainloop.cuh"
 
 namespace cupyops {
-
-constexpr int kTileWarps = 4, kTileThreads = kTileWarps * kWarp, kTileBlocksPerMultiprocessor = 2;
 
 struct TileParams {
   Table table;
@@ -20,80 +17,46 @@ struct TileParams {
   i64 start;      // the backward pass's first row of `sums`
 };
 
-template <class Epilogue, class T, int Width, int Slabs, int Columns, bool Ids, bool OtherHasTerm>
-struct Mainloop {
-  using Other = BackwardRow<Epilogue, OtherHasTerm>;  // copied along with each row of a tile
-  static constexpr int kWarpRows = 16 * Slabs, kRows = kTileWarps * kWarpRows;
-  // A thread has the logits of this many of its warp's rows with this many of a tile's.
-  static constexpr int kThreadRows = 2 * Slabs, kThreadColumns = Columns / 4;
+template <int Fields, int Columns, bool Ids>
+struct TileColumns {
+  float fields[Fields][Columns];
+  i64 ids[Ids ? Columns : 1];
+};
 
-  struct alignas(128) Tile {
-    T rows[Columns * Width];
-    float fields[Other::kFields][Columns];
-    i64 ids[Ids ? Columns : 1];
-  };
-  struct Memory {
-    T own[kRows * Width];
-    Tile tiles[2];
-  };
-
-  struct Products {
-    Accumulator parts[Slabs][Columns / 8];
-
-    __device__ float& at(int r, int c) { return parts[r / 2][c / 2][r % 2 * 2 + c % 2]; }
-  };
+template <class Epilogue, class T, int Width, int Slabs, int Columns, bool Ids, bool OtherHasTerm,
+          class Other = BackwardRow<Epilogue, OtherHasTerm>,
+          class Loop = Mainloop<T, Width, Slabs, Columns, TileColumns<Other::kFields, Columns, Ids>>>
+struct MaskedLoop : Loop {
+  using Loop::column, Loop::of_column, Loop::offset, Loop::shared, Loop::warp_offset;
+  using Loop::kRows, Loop::kThreadColumns, Loop::kThreadRows, Loop::kWarpRows;
+  using typename Loop::Products, typename Loop::Tile;
 
   const TileParams& params;
   const T* rows;
   RowStats<float> stats;
   const i64* ids;
-  // Through a shuffle, so that the compiler knows it for uniform and keeps it out of the threads' registers.
-  int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   Values<i64, kThreadRows> own_ids;
 
-  __device__ int warp_offset() const { return blockIdx.x * kRows + warp * kWarpRows; }
-  // The place of the thread's row r among the own rows, which may be past their end.
-  __device__ int offset(int r) const { return warp_offset() + fresh_thread_index() % kWarp / 4 + 8 * r; }
   __device__ int own(int r) const { return int(params.own.first) + min(offset(r), params.own.size() - 1); }
-  // The place of the thread's column c in a tile.
-  __device__ static int column(int c, u32 lane = threadIdx.x) { return lane % 4 * 2 + c / 2 * 8 + c % 2; }
-
-  __device__ static SharedRows<Width> shared(const T* first) {
-    return {u32(__cvta_generic_to_shared(first))};
-  }
-
-  // Two neighbours come in one load.
-  template <class Item>
-  __device__ static Item of_column(const Item* items, int c) {
-    return Pack<Item, 2>::load(items + column(c - c % 2)).item(c % 2);
-  }
 
   __device__ static Other other(const Tile& tile, int c) {
     Other row;
 #pragma unroll
-    for (int i = 0; i < Other::kFields; ++i) row.fields[i] = of_column(tile.fields[i], c);
+    for (int i = 0; i < Other::kFields; ++i) row.fields[i] = of_column(tile.data.fields[i], c);
     return row;
   }
 
   __device__ bool same_label(const Tile& tile, int r, int c) const {
-    if constexpr (Epilogue::kLabelled) return own_ids[r] == of_column(tile.ids, c);
+    if constexpr (Epilogue::kLabelled) return own_ids[r] == of_column(tile.data.ids, c);
     return false;
   }
 
   // Calls visit(tile, products) for each tile, with the products of masked pairs at -inf.
-  // If `Resident`, the warp's own rows stay in registers.
   template <bool Resident, class Visit>
   __device__ void run(const Visit& visit) {
-    extern __shared__ __align__(128) uint4 tile_memory[];
-    Memory& memory = *reinterpret_cast<Memory*>(tile_memory);
     const int begin = params.other.first + blockIdx.y * params.per_split;
     const int end = min(begin + params.per_split, params.other.end);
     const int first_own = params.own.first + blockIdx.x * kRows;
-
-    shared(memory.own)
-        .template start_fill<kRows, kTileThreads>(rows + i64(first_own) * Width,
-                                                  int(params.own.end) - first_own);
-    start_fill(memory.tiles[0], begin, end);
     if constexpr (Ids) {
 #pragma unroll
       for (int r = 0; r < kThreadRows; ++r) own_ids[r] = ids[own(r)];
@@ -101,47 +64,17 @@ struct Mainloop {
     // The partners of the warp's rows are consecutive, from here on.
     const int partners =
         params.table.partner(int(params.own.first)) - int(params.table.interleaved) + warp_offset();
-    finish_copies();
-
-    const SharedRows<Width> own_rows = shared(memory.own + warp * kWarpRows * Width);
-    Fragment resident[Slabs][Width / 16];
-    if constexpr (Resident) {
-#pragma unroll
-      for (int i = 0; i < Slabs * Width / 16; ++i) {
-        resident[i % Slabs][i / Slabs] = own_rows.as_left(i % Slabs, i / Slabs);
-      }
-    }
-
-#pragma unroll 1
-    for (int first = begin, turn = 0; first < end; first += Columns, turn ^= 1) {
-      if (first + Columns < end) start_fill(memory.tiles[turn ^ 1], first + Columns, end);
-      const Tile& tile = memory.tiles[turn];
-      Products products{};
-#pragma unroll
-      for (int k = 0; k < Width / 16; ++k) {
-        Fragment left[Slabs];
-#pragma unroll
-        for (int m = 0; m < Slabs; ++m) left[m] = Resident ? resident[m][k] : own_rows.as_left(m, k);
-#pragma unroll
-        for (int n = 0; n < Columns / 16; ++n) {
-          multiply_add_all(products.parts, 2 * n, left, shared(tile.rows).as_right_transposed(n, k));
-        }
-      }
-      mask(products, tile, first, end, partners);
-      visit(tile, products);
-      finish_copies();  // which also frees this tile's memory for the tile after next
-    }
-  }
-
-  // For each slab, adds its products with two right operands to its accumulators n and n + 1.
-  template <int N>
-  __device__ static void multiply_add_all(Accumulator (&sums)[Slabs][N], int n, const Fragment (&left)[Slabs],
-                                          const Fragment& right) {
-#pragma unroll
-    for (int m = 0; m < Slabs; ++m) {
-      multiply_add<T>(sums[m][n], left[m], right[0], right[1]);
-      multiply_add<T>(sums[m][n + 1], left[m], right[2], right[3]);
-    }
+    Loop::template run<Resident>(
+        begin, end,
+        [&](SharedRows<Width> target) {
+          target.template start_fill<kRows, kTileThreads>(rows + i64(first_own) * Width,
+                                                          int(params.own.end) - first_own);
+        },
+        [&](Tile& tile, int first) { start_fill(tile, first, end); },
+        [&](const Tile& tile, Products& products, int first) {
+          mask(products, tile, first, end, partners);
+          visit(tile, products);
+        });
   }
 
   // Past the end, a tile has zero rows with the stats of the last row, so that their dlogits are plain zeros.
@@ -151,10 +84,10 @@ struct Mainloop {
     if (thread >= Columns) return;
 #pragma unroll
     for (int i = 0; i < Other::kFields; ++i) {
-      start_copy(__cvta_generic_to_shared(&tile.fields[i][thread]),
+      start_copy(__cvta_generic_to_shared(&tile.data.fields[i][thread]),
                  &stats.at(params.table, Other::stat(i), row));
     }
-    if constexpr (Ids) start_copy(__cvta_generic_to_shared(&tile.ids[thread]), ids + row);
+    if constexpr (Ids) start_copy(__cvta_generic_to_shared(&tile.data.ids[thread]), ids + row);
   }
 
   // Most tiles hold no partner and are whole, and skip the first half of this.
@@ -177,7 +110,7 @@ struct Mainloop {
     if constexpr (Ids && !Epilogue::kLabelled) {
       const int top = int(params.own.first) + offset(0);
       mask_where([&](int r, int c) {
-        return params.table.share_id(top + 8 * r, own_ids[r], first + column(c), of_column(tile.ids, c));
+        return params.table.share_id(top + 8 * r, own_ids[r], first + column(c), of_column(tile.data.ids, c));
       });
     }
   }
@@ -187,10 +120,10 @@ template <class Epilogue, class T, int Width, int Slabs, int Columns, bool Ids>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerMultiprocessor)
     tiles_forward(const __grid_constant__ TileParams params, const T* rows, RowStats<float> stats,
                   const i64* ids, typename Epilogue::Partial* partials) {
-  using Loop = Mainloop<Epilogue, T, Width, Slabs, Columns, Ids, false>;
+  using Loop = MaskedLoop<Epilogue, T, Width, Slabs, Columns, Ids, false>;
   constexpr int R = Loop::kThreadRows, N = Loop::kThreadColumns;
   const Table& table = params.table;
-  Loop mainloop{params, rows, stats, ids};
+  Loop mainloop{{}, params, rows, stats, ids};
 
   ForwardRow<float> own[R];
   typename Epilogue::Partial partial[R];
@@ -225,9 +158,9 @@ template <class Epilogue, class T, int Width, int Slabs, int Columns, bool Ids, 
 __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerMultiprocessor)
     tiles_backward(const __grid_constant__ TileParams params, const T* rows, RowStats<float> stats,
                    const i64* ids, float* all_sums) {
-  using Loop = Mainloop<Epilogue, T, Width, Slabs, Columns, Ids, OtherHasTerm>;
+  using Loop = MaskedLoop<Epilogue, T, Width, Slabs, Columns, Ids, OtherHasTerm>;
   constexpr int R = Loop::kThreadRows;
-  Loop mainloop{params, rows, stats, ids};
+  Loop mainloop{{}, params, rows, stats, ids};
 
   BackwardRow<Epilogue, OwnHasTerm> own[R];
   Values<float, R> scales_log2;

@@ -112,7 +112,7 @@ class Tiles:
         splits = ceil_div(tiles, per_split)
 
         variant = (table.dtype, table.params.pitch, *shape, table.has_ids)
-        mainloop = template("Mainloop", table.epilogue_type(forward), *variant, other_has_term)
+        mainloop = template("MaskedLoop", table.epilogue_type(forward), *variant, other_has_term)
         kernel = table.epilogue_kernel(
             "tiles.cu",
             *(
