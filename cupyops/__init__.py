@@ -79,6 +79,7 @@ from ._ops.logic import (
     not_equal,
     where,
 )
+from ._ops.margin_softmax import margin_softmax_loss, margin_softmax_loss_backward
 from ._ops.masks import random_mask, random_token_mask
 from ._ops.math import (
     acos,
@@ -107,6 +108,7 @@ from ._ops.math import (
     tanh,
 )
 from ._ops.matmul import matmul
+from ._ops.multi_similarity import multi_similarity_loss, multi_similarity_loss_backward
 from ._ops.queue import enqueue
 from ._ops.reductions import max, mean, min, sum
 from ._ops.softmax import nt_xent_softmax, softmax, softmax_backward
@@ -170,12 +172,16 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
+    "margin_softmax_loss",
+    "margin_softmax_loss_backward",
     "matmul",
     "max",
     "maximum",
     "mean",
     "min",
     "minimum",
+    "multi_similarity_loss",
+    "multi_similarity_loss_backward",
     "multiply",
     "negative",
     "normalize",

@@ -27,8 +27,9 @@ def _scalar(check: Callable[[Call, str, Any], float]) -> Rule:
     return Rule("scalar", lambda call, name, value: call.scalar(name, value, check))
 
 
-def _finite(low: float) -> Rule:
-    return Rule("float", lambda call, name, value: call.finite(name, value, low))
+def within(low: float, high: float = math.inf) -> Rule:
+    """A finite host float."""
+    return Rule("float", lambda call, name, value: call.finite(name, value, low, high))
 
 
 def _positive(call: Call, name: str, value: Any) -> float:
@@ -54,8 +55,8 @@ Integers: TypeAlias = Annotated[Array, _array(INTEGERS)]
 Numbers: TypeAlias = Annotated[Array, _array(NUMBERS_AND_BOOL)]
 Scalar: TypeAlias = Annotated[Operand, _scalar(Call.real)]
 Temperature: TypeAlias = Annotated[Operand, _scalar(_positive)]
-Finite: TypeAlias = Annotated[Real, _finite(-math.inf)]
-NonNegative: TypeAlias = Annotated[Real, _finite(0)]
+Finite: TypeAlias = Annotated[Real, within(-math.inf)]
+NonNegative: TypeAlias = Annotated[Real, within(0)]
 Positive: TypeAlias = Annotated[Real, Rule("float", _positive)]
 Axis: TypeAlias = Annotated[int, Rule("int", _integer)]
 Reduction: TypeAlias = Literal["mean", "sum", "none"]

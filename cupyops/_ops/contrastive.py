@@ -11,13 +11,21 @@ import cupy
 
 from .._engines.pairs import Epilogue, Objective
 from .._runtime.call import Array, Call, Operand
-from .arguments import Integers, Precision, Reduction, Scalar, Temperature
+from .arguments import Finite, Integers, Precision, Reduction, Scalar, Temperature
 from .declaration import Arguments
-from .pairwise import PairsLoss
+from .pairwise import LabelledLoss, PairsLoss
 
 _CROSS_ENTROPY = Epilogue("contrastive.cuh", "CrossEntropy", partial=3, coefficients=2)
-_SIGMOID = Epilogue("contrastive.cuh", "Sigmoid", partial=3, coefficients=2)
-_SUPERVISED = Epilogue("contrastive.cuh", "Supervised", partial=8, coefficients=5, empty_mean_is_zero=True)
+_SIGMOID = Epilogue("contrastive.cuh", "Sigmoid", partial=3, coefficients=2, separable=True)
+_SUPERVISED = Epilogue(
+    "contrastive.cuh",
+    "Supervised",
+    partial=8,
+    coefficients=5,
+    labelled=True,
+    counts_all_rows=False,
+    empty_mean_is_zero=True,
+)
 
 
 class _TwoViews(PairsLoss):
@@ -30,12 +38,19 @@ class _TwoViews(PairsLoss):
 
 
 class _InfoNce(PairsLoss):
+    overwritable = ("negatives", "negative_ids")
+
     def check(self, call: Call, args: Arguments) -> None:
         super().check(call, args)
         queries, keys = args.query.shape[0], args.key.shape[0]
-        if keys < queries:
+        if args.targets:
+            call.shape("targets", args.targets.shape, (queries,))
+            if args.key_offset:
+                raise ValueError(call.message("key_offset", "be 0 if targets is given", args.key_offset))
+        elif keys < queries:
             raise ValueError(call.message("key", f"have at least the {queries} rows of query", keys))
-        call.integer("key_offset", args.key_offset, 0, keys - queries)
+        else:
+            call.integer("key_offset", args.key_offset, 0, keys - queries)
         if args.negatives is None and not args.in_batch_negatives:
             raise ValueError(call.message("negatives", "be given if in_batch_negatives is False", None))
         if args.key_ids:
@@ -46,33 +61,33 @@ class _InfoNce(PairsLoss):
                     raise ValueError(call.message(needed, "be given with negative_ids", None))
             call.shape("negative_ids", args.negative_ids.shape, args.negatives.shape[:1])
 
-    def pairing(self, args: Arguments, first_key: int) -> dict[str, Any]:
-        offset, key_ids = first_key + args.key_offset, self.of_all_ranks(args, "key_ids")
+    def problem(self, args: Arguments, first_key: int) -> dict[str, Any]:
+        offset = first_key + args.key_offset
+        key_ids, negative_ids = (self.of_all_ranks(args, name) for name in ("key_ids", "negative_ids"))
         # A query has the id of its key.
-        ids = [key_ids[range(offset, key_ids.shape[0])], key_ids, args.negative_ids] if key_ids else []
+        ids = [key_ids[range(offset, key_ids.shape[0])], key_ids, negative_ids] if key_ids else []
         return {
             "key_offset": offset,
+            "targets": args.targets,
+            "target_rows": args.key.shape[0],
             "in_batch_negatives": args.in_batch_negatives,
             "ids": [*filter(None, ids)],
+            "max_negative_gap": args.max_negative_gap,
         }
-
-
-class _SupCon(PairsLoss):
-    def check(self, call: Call, args: Arguments) -> None:
-        super().check(call, args)
-        call.shape("labels", args.labels.shape, args.z.shape[:1])
-
-    def pairing(self, args: Arguments, first_key: int) -> dict[str, Any]:
-        return {"ids": [args.labels]}
 
 
 NT_XENT = _TwoViews(
     Objective(_CROSS_ENTROPY, sides_with_terms=2, within=True), ("z1", "z2"), gathered=("z1", "z2")
 )
-INFO_NCE = _InfoNce(Objective(_CROSS_ENTROPY), ("query", "key"), ("negatives",), gathered=("key", "key_ids"))
+INFO_NCE = _InfoNce(
+    Objective(_CROSS_ENTROPY),
+    ("query", "key"),
+    ("negatives",),
+    gathered=("key", "key_ids", "negatives", "negative_ids"),
+)
 CLIP = _TwoViews(Objective(_CROSS_ENTROPY, sides_with_terms=2), ("image", "text"), gathered=("image", "text"))
 SIGLIP = _TwoViews(Objective(_SIGMOID), ("image", "text"), gathered=("text",))
-SUPCON = _SupCon(Objective(_SUPERVISED, within=True), ("z",))
+SUPCON = LabelledLoss(Objective(_SUPERVISED, within=True), ("z",), gathered=("z", "labels"))
 
 
 @NT_XENT.declares
@@ -117,6 +132,8 @@ def info_nce_loss(
     key_offset: int = 0,
     key_ids: Integers | None = None,
     negative_ids: Integers | None = None,
+    targets: Integers | None = None,
+    max_negative_gap: Finite | None = None,
     normalize: bool = True,
     reduction: Reduction = "mean",
     precision: Precision = "highest",
@@ -126,8 +143,12 @@ def info_nce_loss(
     Without `in_batch_negatives` the other keys take no part, as in MoCo. `key` may have more rows than
     `query`. Other keys whose integer id is the positive's are left out, and given `negative_ids` so are
     such negatives.
+
+    With `targets`, (N,) integers that may repeat, the positive is key[targets[i]]; a bad one gives NaN.
+    `max_negative_gap` leaves out each negative whose s is above the positive's by more than that, as a
+    likely false one. It may be negative, and the choice has no gradient.
     """
-    candidates = negatives, in_batch_negatives, key_offset, key_ids, negative_ids
+    candidates = negatives, in_batch_negatives, key_offset, key_ids, negative_ids, targets, max_negative_gap
     return INFO_NCE.forward(query, key, temperature, *candidates, normalize, reduction, precision)
 
 
@@ -142,12 +163,14 @@ def info_nce_loss_backward(
     key_offset: int = 0,
     key_ids: Integers | None = None,
     negative_ids: Integers | None = None,
+    targets: Integers | None = None,
+    max_negative_gap: Finite | None = None,
     normalize: bool = True,
     reduction: Reduction = "mean",
     precision: Precision = "highest",
 ) -> tuple[cupy.ndarray, ...]:
     """The gradients of `info_nce_loss` with respect to query and key."""
-    candidates = negatives, in_batch_negatives, key_offset, key_ids, negative_ids
+    candidates = negatives, in_batch_negatives, key_offset, key_ids, negative_ids, targets, max_negative_gap
     return INFO_NCE.backward(grad, query, key, temperature, *candidates, normalize, reduction, precision)
 
 

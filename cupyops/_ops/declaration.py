@@ -41,6 +41,7 @@ class Task(NamedTuple):
     save: bool = False  # the state, for a later call that resumes from it
     resumed: bool = False  # an earlier call ran the forward pass, and this one brings its state
     rank: int = 0  # among those whose arrays were gathered
+    ahead: bool = False  # the gradients are for an incoming 1 and stay unrounded, for the caller to scale
 
 
 class Request(NamedTuple):
@@ -50,7 +51,7 @@ class Request(NamedTuple):
     state: Sequence[View]  # to be written, or if `resumed` to be read
     resumed: bool
     differentiated: bool  # whether gradients follow, in this call or in a later one
-    grad: Any  # the incoming gradient, a View or a HostFloat, if there are `gradients`
+    grad: Any  # the incoming gradient, a View, a HostFloat or a float, if there are `gradients`
     gradients: dict[str, View]
     rank: int
 
@@ -67,6 +68,8 @@ class Op:
     capturable_width: Callable[[Sequence[DType], str, Hardware], int] | None = None
     saved_arrays = 0  # in its state
     saves_always = True  # else the state is large, and torch's operator says whether to save it
+    goes_ahead = False  # whether, where cuBLAS serves it, autograd's forward pass makes the gradients too
+    overwritable: tuple[str, ...] = ()  # arrays that the caller may write between the passes
     in_place = False  # whether `out` may be an input, element for element
     gathered: tuple[str, ...] | None = None  # what a rank needs of all ranks; `gathered_x` is x of them all
 
@@ -107,6 +110,10 @@ class Op:
         if isinstance(x, HostFloat):
             return Spec((), self.result(args).dtype)
         return Spec(x.shape, x.dtype) if gathered is None else Spec(gathered.shape, self.result(args).dtype)
+
+    def may_go_ahead(self, named: dict[str, Any]) -> bool:
+        """For an op that `goes_ahead`, whether it may with these arguments."""
+        return named.get("reduction") != "none"
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
         """Both passes are one function, so that they can share work and cannot disagree."""
@@ -169,7 +176,10 @@ class Op:
             saved = [x if x.layout.is_dense else record_copy(plan, x, x.dtype) for x in saved]
         else:
             saved = [new(spec) if task.save else plan.empty(*spec[:2]) for spec in self.state(args)]
-        gradients = {name: target(self.gradient(args, name)) for name in task.wrt}
+        specs = {name: self.gradient(args, name) for name in task.wrt}
+        if task.ahead:
+            grad, specs = 1.0, {name: spec._replace(dtype=result.dtype) for name, spec in specs.items()}
+        gradients = {name: target(spec) for name, spec in specs.items()}
         differentiated = task.save or bool(task.wrt)
         self.record(
             plan, args, Request(value, saved, task.resumed, differentiated, grad, gradients, task.rank)

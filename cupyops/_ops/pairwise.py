@@ -25,6 +25,8 @@ class PairsLoss(Op):
     is_loss = True
     capturable = False  # CuPy refuses to capture cuBLAS's calls
     saved_arrays = 1
+    saves_always = False
+    goes_ahead = True
 
     def __init__(
         self,
@@ -43,8 +45,8 @@ class PairsLoss(Op):
         self.differentiable += self._scalars
         return function
 
-    def pairing(self, args: Arguments, first_key: int) -> dict[str, Any]:
-        """Further fields of the Problem. `first_key` is where this rank's rows start in the second input."""
+    def problem(self, args: Arguments, first_key: int) -> dict[str, Any]:
+        """This loss's own fields of the Problem. This rank's part of the second input is at `first_key`."""
         return {"key_offset": first_key}
 
     def of_all_ranks(self, args: Arguments, name: str) -> Any:
@@ -87,16 +89,28 @@ class PairsLoss(Op):
             self.objective,
             inputs,
             anchors=range(first_anchor, first_anchor + rows),
-            scalars=[getattr(args, name) for name in self._scalars],
+            scalars=[getattr(args, name) for name in self._scalars] or [1.0],
             scale_is_temperature="temperature" in self._scalars,
-            normalize=args.normalize,
-            mean=getattr(args, "reduction", "mean") == "mean",
+            normalize=getattr(args, "normalize", True),
+            reduction=getattr(args, "reduction", "mean"),
             precision=args.precision,
-            **self.pairing(args, first_key),
-        )
+        )._replace(**self.problem(args, first_key))
         gradients = pairs.Gradients(
             request.grad,
             [request.gradients.get(name) for name in own],
             [request.gradients.get(name) for name in self._scalars],
+            later=request.differentiated and not request.gradients,
         )
         pairs.run_pairs(plan, problem, request.value, request.state[0], request.resumed, gradients)
+
+
+class LabelledLoss(PairsLoss):
+    """One of the rows `z`, whose positives are the other rows with the same of `labels`."""
+
+    def check(self, call: Call, args: Arguments) -> None:
+        super().check(call, args)
+        call.shape("labels", args.labels.shape, args.z.shape[:1])
+
+    def problem(self, args: Arguments, first_key: int) -> dict[str, Any]:
+        parameters = [getattr(args, name) for name, rule in self.rules.items() if rule.kind == "float"]
+        return {"ids": [self.of_all_ranks(args, "labels")], "parameters": parameters}

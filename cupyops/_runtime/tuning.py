@@ -45,7 +45,8 @@ class Tuning:
     pairs_splits_bytes: int = 20 << 20  # of the results of a tile kernel whose loop is cut into splits
     pairs_split_cost_in_tiles: int = 3  # a block's start and end take about as long as this many tiles
     pairs_block_bytes: int = 128 << 20  # of one block of logits from cuBLAS
-    pairs_min_split_columns: int = 1024  # of such a block, where its rows are too few and are cut
+    pairs_max_whole_row: int = 32768  # columns; up to this a block has whole rows, and so about 1,024 or more
+    pairs_window_bytes: int = 128 << 20  # of the sums of one window of class weights
 
     # Barlow Twins
     barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²

@@ -32,6 +32,7 @@ from ._losses import (
     triplet_margin_loss,
 )
 from ._masks import random_mask, random_token_mask
+from ._metric import margin_softmax_loss, multi_similarity_loss
 from ._updates import ema_update, enqueue
 
 __all__ = [
@@ -49,6 +50,8 @@ __all__ = [
     "gelu",
     "info_nce_loss",
     "leaky_relu",
+    "margin_softmax_loss",
+    "multi_similarity_loss",
     "normalize",
     "nt_xent_loss",
     "nt_xent_softmax",

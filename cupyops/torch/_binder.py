@@ -4,7 +4,7 @@ In eager mode a call goes through a plain autograd.Function. Where torch must se
 it goes through the op's operators. Both ways end in the same passes, and so give the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._ops.declaration import Op
+from .._ops.declaration import Op, Task
 from .._runtime.launch import hardware
-from . import _distributed, _passes
+from . import _ahead, _distributed, _passes
 from ._bridge import CUPY_TYPES
 from ._call import TracedCall
 from ._cuda import allows_rounding, on_stream
-from ._library import is_special, is_watched
+from ._library import is_special, is_watched, knows_what_requires_grad, snapshot
 from ._operators import Operators
 from ._schema import Inputs, Schema
 
@@ -34,6 +34,7 @@ class Binding:
         self._differentiable = [names.index(name) for name in op.differentiable]
         self._embeddings = [i for i in self._differentiable if op.rules[names[i]].kind == "array"]
         self._precision = names.index("precision") if "precision" in names else None
+        self._overwritable = [names.index(name) for name in op.overwritable]
         self._not_gathered = [None] * len(op.gathered_names)
         self.operators = Operators(op, schema, op.name, op.capturable)
         # A tag holds for a whole operator, so the calls that a CUDA graph can capture have a second one.
@@ -41,39 +42,72 @@ class Binding:
             Operators(op, schema, f"{op.name}_capturable", True) if op.capturable_width else None
         )
 
-    def __call__(self, *arguments: Any, group: Any = None) -> Tensor:
-        """Takes the arguments of the op's `def` in order."""
+    def __call__(self, *arguments: Any, group: Any = None, local: tuple[str, ...] = ()) -> Tensor:
+        """Takes the arguments of the op's `def` in order. Those named in `local` are not gathered."""
         op, values = self.op, [*arguments, *self._not_gathered]
         # The forward pass decides, since the backward pass runs outside autocast.
         if self._precision and isinstance(values[self._precision], str) and values[self._precision] == "auto":
             values[self._precision] = "high" if allows_rounding(values[0]) else "highest"
         if is_watched():
-            return self._dispatch(values, group)
+            return self._dispatch(values, group, local)
         if group is not None or not op.differentiable:
             if any(map(is_special, values)):  # decided here, so that the ranks communicate once
-                return self._dispatch(values, group)
-            values = self._checked_and_gathered(values, group)
+                return self._dispatch(values, group, local)
+            values = self._checked_and_gathered(values, group, local)
         name = None if group is None else group.group_name
         differentiable = [values[i] for i in self._differentiable]
-        task = _passes.forward_task(name, _any_requires_grad(differentiable))
+        wrt = self._requiring_grad(differentiable)
+        task = _passes.forward_task(name, bool(wrt), wrt)
 
-        run, slots = _passes.find(op, task, (*values, None, None))
+        run, slots = _passes.find(op, task, (*values, None, None), False, self._settled)
         if run is None:
-            return self._dispatch(values, group)
-        if task.save:
-            value: Tensor = _apply((self, run, slots, values, name), *differentiable)
-            return value
-        return on_stream(run.device_index, run, slots)[0]
+            return self._dispatch(values, group, local)
+        if not wrt:
+            return on_stream(run.device_index, run, slots)[0]
+        if run.task.ahead:
+            return _ahead.apply((op, run, slots, values, name), *differentiable)[0]
+        if any(values[i] is not None for i in self._overwritable):
+            self._copy_overwritable(values, torch.clone)
+            differentiable = [values[i] for i in self._differentiable]
+            run, slots = _passes.find(op, run.task, (*values, None, None))
+        value: Tensor = _apply((self, run, slots, values, name), *differentiable)
+        return value
 
-    def _dispatch(self, values: list[Any], group: Any) -> Tensor:
-        values = self._checked_and_gathered(values, group)
-        save = _any_requires_grad([values[i] for i in self._differentiable])
-        operators = self._capturable if group is None and self._can_be_captured(values) else None
-        return (operators or self.operators).forward(
-            Inputs(values, None if group is None else group.group_name, save)
-        )
+    def _dispatch(self, values: list[Any], group: Any, local: tuple[str, ...]) -> Tensor:
+        values = self._checked_and_gathered(values, group, local)
+        wrt = self._requiring_grad([values[i] for i in self._differentiable])
+        inputs = Inputs(values, None if group is None else group.group_name, bool(wrt))
+        capturable = self._capturable if group is None and self._can_be_captured(values) else None
+        operators = capturable or self.operators
+        if wrt and knows_what_requires_grad() and self._goes_ahead(values):
+            return operators.ahead(inputs, wrt)
+        if wrt or (torch.is_grad_enabled() and not knows_what_requires_grad()):
+            self._copy_overwritable(values, snapshot)
+        return operators.forward(inputs)
 
-    def _checked_and_gathered(self, values: Sequence[Any], group: Any) -> list[Any]:
+    def _requiring_grad(self, differentiable: Sequence[Any]) -> tuple[str, ...]:
+        if not torch.is_grad_enabled():
+            return ()
+        named = zip(self.op.differentiable, differentiable, strict=True)
+        return tuple([name for name, x in named if isinstance(x, Tensor) and x.requires_grad])
+
+    def _settled(self, task: Task, values: Sequence[Any]) -> Task:
+        """A forward pass that gradients will follow either makes them ahead or saves its state."""
+        ahead = task.wrt and self._goes_ahead(values)
+        return task._replace(save=False, ahead=True) if ahead else task._replace(wrt=())
+
+    def _goes_ahead(self, values: Sequence[Any]) -> bool:
+        """Tensor cores make the logits again in any case, so there it only serves to save a copy."""
+        if not (self.op.goes_ahead and self.op.may_go_ahead(dict(zip(self.op.rules, values, strict=False)))):
+            return False
+        return any(values[i] is not None for i in self._overwritable) or not self._can_be_captured(values)
+
+    def _copy_overwritable(self, values: list[Any], copy: Callable[[Tensor], Tensor]) -> None:
+        for i in self._overwritable:
+            if values[i] is not None:
+                values[i] = copy(values[i])
+
+    def _checked_and_gathered(self, values: Sequence[Any], group: Any, local: tuple[str, ...]) -> list[Any]:
         """The values, detached where the op has no gradient for them."""
         op, call = self.op, TracedCall(self.op.name)
         named = op.checked(call, values[: len(op.rules)])
@@ -85,7 +119,7 @@ class Binding:
                 named[name] = x.detach()
         if group is None:
             return [*named.values(), *self._not_gathered]
-        return [*named.values(), *_distributed.gather_arguments(call, group, named, op.gathered or ())]
+        return [*named.values(), *_distributed.gather_arguments(call, group, named, op.gathered or (), local)]
 
     def _can_be_captured(self, values: Sequence[Any]) -> bool:
         first = values[0]
@@ -96,13 +130,6 @@ class Binding:
         fits = first.shape[1] <= _capturable_width(self.op.name, dtypes, precision, first.device.index or 0)
         # A guard on the width would narrow what an exported graph accepts.
         return statically_known_true(fits) if torch.compiler.is_exporting() else bool(fits)
-
-
-def _any_requires_grad(values: Sequence[Any]) -> bool:
-    for x in values:
-        if isinstance(x, Tensor) and x.requires_grad:
-            return torch.is_grad_enabled()
-    return False
 
 
 @torch.compiler.assume_constant_result

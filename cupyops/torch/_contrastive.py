@@ -1,4 +1,4 @@
-"""The contrastive losses. Besides its inputs, each saves a few numbers per row for the backward pass.
+"""The contrastive losses.
 
 s is the dot product of two rows, after each is divided by max(‖row‖, 1e-8) unless `normalize` is False.
 `temperature`, `logit_scale` and `logit_bias` are host floats or one-element tensors, which can be learnt.
@@ -15,17 +15,21 @@ from torch import Tensor
 
 from .._ops import contrastive
 from .._ops.arguments import Precision, Reduction
-from .._runtime.call import Real
+from .._runtime.call import Call, Real
 from ._binder import Binding
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_nt_xent_loss = Binding(contrastive.NT_XENT, added=("precision",))
-_info_nce_loss = Binding(contrastive.INFO_NCE, added=("precision",))
-_clip_loss = Binding(contrastive.CLIP, added=("precision",))
-_siglip_loss = Binding(contrastive.SIGLIP, added=("precision",))
-_supcon_loss = Binding(contrastive.SUPCON, added=("precision",))
+_ADDED = ("precision", "save")
+_nt_xent_loss = Binding(contrastive.NT_XENT, added=_ADDED)
+_info_nce_loss = Binding(
+    contrastive.INFO_NCE,
+    added=(*_ADDED, "targets", "max_negative_gap", "gathered_negatives", "gathered_negative_ids"),
+)
+_clip_loss = Binding(contrastive.CLIP, added=_ADDED)
+_siglip_loss = Binding(contrastive.SIGLIP, added=_ADDED)
+_supcon_loss = Binding(contrastive.SUPCON, added=(*_ADDED, "gathered_z", "gathered_labels", "group"))
 
 
 def nt_xent_loss(
@@ -52,17 +56,24 @@ def info_nce_loss(
     key_offset: int = 0,
     key_ids: Tensor | None = None,
     negative_ids: Tensor | None = None,
+    targets: Tensor | None = None,
+    max_negative_gap: Real | None = None,
     normalize: bool = True,
     reduction: Reduction = "mean",
     precision: Precision = "highest",
     group: "ProcessGroup | None" = None,
+    gather_negatives: bool = False,
 ) -> Tensor:
-    """The cross-entropy of query i for key[i + key_offset], among all keys and the rows of `negatives`.
+    """The cross-entropy of query i for key[i + key_offset] or key[targets[i]], among keys and `negatives`.
 
     Without `in_batch_negatives` the other keys take no part, as in MoCo. Other keys and negatives whose
-    integer id is the positive's are left out. With `group`, `key` and `key_ids` are gathered in rank order,
-    `key_offset` counts within this rank's keys, and `negatives` stay this rank's own.
+    integer id is the positive's are left out, as are those whose s is above the positive's by more than
+    `max_negative_gap`. `negatives` may be written as soon as the call returns.
+
+    With `group`, `key` and `key_ids` are gathered in rank order, and `key_offset` and `targets` count within
+    this rank's keys. `negatives` and their ids stay this rank's own, unless `gather_negatives`.
     """
+    gathers = Call("info_nce_loss").flag("gather_negatives", gather_negatives)
     return _info_nce_loss(
         query,
         key,
@@ -72,10 +83,13 @@ def info_nce_loss(
         key_offset,
         key_ids,
         negative_ids,
+        targets,
+        max_negative_gap,
         normalize,
         reduction,
         precision,
         group=group,
+        local=() if gathers else ("negatives", "negative_ids"),
     )
 
 
@@ -117,9 +131,11 @@ def supcon_loss(
     normalize: bool = True,
     reduction: Reduction = "mean",
     precision: Precision = "highest",
+    group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """Supervised contrast: a row's positives are the other rows with its integer label.
 
-    A row without positives has the term 0, and the mean does not count it.
+    A row without positives has the term 0, and the mean does not count it. With `group`, the mean
+    divides by the ranks' average count.
     """
-    return _supcon_loss(z, labels, temperature, normalize, reduction, precision)
+    return _supcon_loss(z, labels, temperature, normalize, reduction, precision, group=group)

@@ -1,6 +1,7 @@
 """All communication: rows go to every rank, and their gradients return to their owners."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -9,9 +10,9 @@ from torch import Tensor
 from .._runtime.call import Call, type_name
 from ._bridge import CUPY_TYPES
 from ._call import TorchCall
-from ._library import register
+from ._library import no_second_derivative, register
 
-_MOST_TENSORS = 3  # that one call compares
+_MOST_TENSORS = 5  # that one call compares
 _TYPES = list(CUPY_TYPES)
 
 
@@ -31,10 +32,11 @@ def gather(
 
 
 def gather_arguments(
-    call: Call, group: "dist.ProcessGroup", named: dict[str, Any], names: tuple[str, ...]
+    call: Call, group: "dist.ProcessGroup", named: dict[str, Any], names: Sequence[str], local: Sequence[str]
 ) -> list[Tensor | None]:
-    """Each of `names` over all ranks, or None if it is not given. The first argument is compared too."""
-    sent, first = {name: named[name] for name in names if named[name] is not None}, next(iter(named))
+    """Each of `names` over all ranks, or None if absent or `local`. The first argument is compared too."""
+    sent = {name: named[name] for name in names if named[name] is not None and name not in local}
+    first = next(iter(named))
     joined = gather(call, group, sent, {} if first in sent else {first: named[first]})
     gathered = dict(zip(sent, joined, strict=True))
     return [gathered.get(name) for name in names]
@@ -45,11 +47,25 @@ def process_group(name: str) -> "dist.ProcessGroup":
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
-def own_share(gradient: Tensor, like: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    """This rank's rows of the ranks' sum of a gathered tensor's gradients, rounded only then."""
-    share = gradient.new_empty(like.shape)
-    dist.reduce_scatter(share, list(gradient.view(group.size(), *like.shape)), group=group)
-    return share.to(like.dtype)
+def _empty_share(gradient: Tensor, group: str) -> Tensor:
+    return gradient.new_empty((gradient.shape[0] // process_group(group).size(), *gradient.shape[1:]))
+
+
+def _own_share(gradient: Tensor, group: str) -> Tensor:
+    """This rank's rows of the ranks' sum of a gathered tensor's gradients."""
+    share, members = _empty_share(gradient, group), process_group(group)
+    dist.reduce_scatter(share, list(gradient.contiguous().view(members.size(), *share.shape)), group=members)
+    return share
+
+
+def _refuse(ctx: Any, grad: Tensor) -> NoReturn:
+    raise no_second_derivative("a loss with group")
+
+
+own_share = register(
+    "own_share", "(Tensor gradient, str group) -> Tensor", _own_share, _empty_share, capturable=False
+)
+own_share.register_autograd(_refuse)
 
 
 class _Metadata(NamedTuple):

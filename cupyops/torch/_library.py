@@ -27,6 +27,15 @@ def register(
     return definition
 
 
+def no_second_derivative(name: str) -> NotImplementedError:
+    return NotImplementedError(f"{name}: cupyops has no second derivative; use torch's own op for one")
+
+
+# Inductor drops a plain clone, and the backward pass then reads what has since been written to the original.
+snapshot = register("snapshot", "(Tensor x) -> Tensor", lambda x: x.clone(), lambda x: torch.empty_like(x))
+snapshot.register_autograd(lambda ctx, grad: grad)
+
+
 def _all_but(*names: str) -> int:
     keys = DispatchKeySet(DispatchKey.BackendSelect)
     for name in names:
@@ -47,6 +56,12 @@ def is_watched() -> bool:
         or forward_ad._current_level >= 0
         or _dispatch_tls_local_include_set().raw_repr() & _SPECIAL != 0
     )
+
+
+def knows_what_requires_grad() -> bool:
+    """Whether a graph will run only for the tensors that require grad now, unlike in export and vmap."""
+    compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return compiled and not torch._C._are_functorch_transforms_active()
 
 
 def is_special(x: object) -> bool:

@@ -1,4 +1,4 @@
-"""A declared op as the operators `torch.ops.cupyops.<name>` and `<name>_backward`."""
+"""A declared op as the operators `torch.ops.cupyops.<name>`, `<name>_backward` and perhaps `<name>_ahead`."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._ops.declaration import Arguments, Op, Spec, Task
-from . import _passes
+from . import _ahead, _passes
 from ._bridge import TORCH_TYPES
 from ._call import TorchCall
 from ._cuda import on_stream
-from ._library import register
+from ._library import no_second_derivative, register
 from ._schema import Inputs, Schema
 
 
@@ -31,6 +31,11 @@ class Operators:
             )
             self._forward.register_autograd(self._differentiate, setup_context=self._setup_context)
             self._backward.register_autograd(self._refuse)
+        if op.goes_ahead:
+            self._ahead = register(
+                f"{name}_ahead", schema.ahead, self._run_ahead, self._fake_ahead, capturable=capturable
+            )
+            self._ahead.register_autograd(self._scale, setup_context=self._keep)
 
     def forward(self, inputs: Inputs) -> Tensor:
         results = self._forward(*self._schema.pack(inputs))
@@ -40,8 +45,12 @@ class Operators:
     def backward(
         self, inputs: Inputs, grad: Tensor, saved: Sequence[Tensor], wrt: Sequence[str]
     ) -> list[Tensor]:
-        gradients: list[Tensor] = self._backward(*self._schema.pack_backward(inputs, grad, saved, wrt))
+        gradients: list[Tensor] = self._backward(*self._schema.pack_with(inputs, wrt, grad, list(saved)))
         return gradients
+
+    def ahead(self, inputs: Inputs, wrt: Sequence[str]) -> Tensor:
+        value: Tensor = self._ahead(*self._schema.pack_with(inputs, wrt))[0]
+        return value
 
     def _run_forward(self, *arguments: Any) -> Any:
         values, group, saves = self._schema.unpack(arguments)
@@ -49,12 +58,16 @@ class Operators:
 
     def _run_backward(self, *arguments: Any) -> list[Tensor]:
         # Under vmap, or in a graph exported without gradients, the forward pass did not know to save.
-        (values, group, saved), grad, state, wrt = self._schema.unpack_backward(arguments)
+        (values, group, saved), wrt, (grad, state) = self._schema.unpack_with(arguments, 2)
         task = _passes.backward_task(group, wrt, saved)
         gradients = self._run(task, (*values, grad, None, *(state if saved else ())))
         if group is not None:
             _passes.return_to_owners(self._op, values, group, wrt, gradients)
         return gradients
+
+    def _run_ahead(self, *arguments: Any) -> list[Tensor]:
+        (values, group, _), wrt, _ = self._schema.unpack_with(arguments, 0)
+        return self._run(_passes.forward_task(group, False, wrt)._replace(ahead=True), (*values, None, None))
 
     def _run(self, task: Task, values: Sequence[Any]) -> list[Tensor]:
         first = TorchCall(self._op.name).array(self._schema.names[0], values[0])
@@ -73,13 +86,21 @@ class Operators:
         return self._returned([self._empty(inputs, spec) for spec in specs])
 
     def _fake_backward(self, *arguments: Any) -> list[Tensor]:
-        inputs, _, _, wrt = self._schema.unpack_backward(arguments)
+        inputs, wrt, _ = self._schema.unpack_with(arguments, 2)
         args = self._specs(inputs)
         return [self._empty(inputs, self._op.gradient(args, name)) for name in wrt]
 
-    def _specs(self, inputs: Inputs) -> Arguments:
-        """Without the gathered arrays, since a rank returns the gradients of its own rows."""
-        call, named = TorchCall(self._op.name), dict(zip(self._op.rules, inputs.values, strict=False))
+    def _fake_ahead(self, *arguments: Any) -> list[Tensor]:
+        inputs, wrt, _ = self._schema.unpack_with(arguments, 0)
+        args = self._specs(inputs, self._op.gathered_names)
+        result = self._op.result(args)
+        specs = [result, *(self._op.gradient(args, name)._replace(dtype=result.dtype) for name in wrt)]
+        return [self._empty(inputs, spec) for spec in specs]
+
+    def _specs(self, inputs: Inputs, gathered: Sequence[str] = ()) -> Arguments:
+        """As a rule without the gathered arrays, since a rank returns the gradients of its own rows."""
+        call = TorchCall(self._op.name)
+        named = dict(zip((*self._op.rules, *gathered), inputs.values, strict=False))
         specs = {
             n: Spec(tuple(x.shape), call.cupy_type(n, x)) for n, x in named.items() if isinstance(x, Tensor)
         }
@@ -110,7 +131,13 @@ class Operators:
             gradients = dict(zip(wrt, results, strict=True))
         return tuple(map(gradients.get, needed))
 
+    def _keep(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        (values, group, _), wrt, _ = self._schema.unpack_with(inputs, 0)
+        _ahead.keep(ctx, self._op, values, group, wrt, output[1:])
+
+    def _scale(self, ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        names = self._schema.ahead_names[: len(ctx.needs_input_grad)]
+        return tuple(map(_ahead.scaled(ctx, grads).get, names))
+
     def _refuse(self, ctx: Any, grads: object) -> NoReturn:
-        raise NotImplementedError(
-            f"{self._op.name}: cupyops has no second derivative; use torch's own op for one"
-        )
+        raise no_second_derivative(self._op.name)

@@ -4,7 +4,7 @@
 None, None for `out`, and any saved state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,20 +19,24 @@ from ._bridge import TORCH_TYPES
 from ._call import TorchCall
 from ._library import is_special
 
-_FORWARD = Task(), Task(save=True)
 _HOST_FLOATS = (float, np.floating)
+
+# Settles what a Task leaves open, from values that have passed their checks.
+Choice = Callable[[Task, Sequence[Any]], Task]
 
 
 class Pass:
     """What the checks and the planning of one call leave for all calls with its cache key."""
 
-    def __init__(self, op: Op, task: Task, values: Sequence[Any]) -> None:
+    def __init__(self, op: Op, task: Task, values: Sequence[Any], choose: Choice | None) -> None:
         self._call = call = TorchCall(op.name)
         checked = op.checked(call, values[: len(op.rules)])
         names = [*op.gathered_names, "grad", "out", *["the saved state"] * op.saved_arrays]
         rest = zip(names, values[len(checked) :], strict=False)
         others = [None if x is None else call.array(name, x) for name, x in rest]
-        self._plan = op.plan(call, [*checked, *op.gathered_names], [*checked.values(), *others], task)
+        operands = [*checked.values(), *others]
+        self.task = choose(task, operands) if choose else task
+        self._plan = op.plan(call, [*checked, *op.gathered_names], operands, self.task)
         self.device_index, self._device = self._plan.device, values[0].device
         self.tensors = [i for i, x in enumerate(values) if isinstance(x, Tensor)]
         self._floats = [
@@ -66,7 +70,7 @@ _PASSES: PlanCache[Pass] = PlanCache()
 
 
 def find(
-    op: Op, task: Task, values: Sequence[Any], dispatched: bool = False
+    op: Op, task: Task, values: Sequence[Any], dispatched: bool = False, choose: Choice | None = None
 ) -> tuple[Pass | None, list[Any]]:
     """The pass, and the values as its slots. None if a tensor must first be `dispatched`.
 
@@ -94,7 +98,7 @@ def find(
     special = any(map(is_special, values))
     if special and not dispatched:
         return None, slots
-    found = Pass(op, task, values)
+    found = Pass(op, task, values, choose)
     if not key:
         raise TypeError(f"{op.name}: the arguments must be strided CUDA tensors and plain host values")
     return found if special else _PASSES.add(frozen, found), slots
@@ -106,19 +110,23 @@ def run(op: Op, task: Task, values: Sequence[Any], dispatched: bool = False) -> 
     return None if found is None else found(slots)
 
 
-def forward_task(group: str | None, save: bool) -> Task:
-    return _FORWARD[save] if group is None else Task(save=save, rank=_distributed.process_group(group).rank())
+def forward_task(group: str | None, save: bool, wrt: tuple[str, ...] = ()) -> Task:
+    return Task(True, wrt, save, False, _rank(group))
 
 
 def backward_task(group: str | None, wrt: tuple[str, ...], resumed: bool) -> Task:
-    return Task(False, wrt, False, resumed, 0 if group is None else _distributed.process_group(group).rank())
+    return Task(False, wrt, False, resumed, _rank(group))
+
+
+def _rank(group: str | None) -> int:
+    return 0 if group is None else _distributed.process_group(group).rank()
 
 
 def return_to_owners(
     op: Op, values: Sequence[Any], group: str, wrt: Sequence[str], gradients: list[Tensor]
 ) -> None:
-    """Replaces the gradient of each gathered array by this rank's rows of the ranks' sum."""
-    own, members = dict(zip(op.rules, values, strict=False)), _distributed.process_group(group)
+    """Replaces each gathered array's gradient by this rank's rows of the ranks' sum, rounded only then."""
+    named = dict(zip((*op.rules, *op.gathered_names), values, strict=False))
     for i, name in enumerate(wrt):
-        if name in (op.gathered or ()):
-            gradients[i] = _distributed.own_share(gradients[i], own[name], members)
+        if named.get(f"gathered_{name}") is not None:
+            gradients[i] = _distributed.own_share(gradients[i], group).to(named[name].dtype)

@@ -1,9 +1,10 @@
-"""The schemas of an op's two operators, from its declaration. Exported graphs hold them, so they only grow.
+"""The schemas of an op's operators, from its declaration. Exported graphs hold them, so they only grow.
 
 The forward operator takes the arrays; the scalars as tensors; the arrays gathered from all ranks; the scalars
 as host floats; the options; and then `save` or `group` if the op has them. What is not in use is None. The
-backward operator takes all that, then `grad`, the `saved` state and the positions `wrt`. In both, the
-arguments that were `added` after the operator's release come last, with their defaults.
+backward operator takes all that, then `grad`, the `saved` state and the positions `wrt`, and the one
+that goes ahead takes it and `wrt`. In each, the arguments that were `added` after the operator's release come
+last, with their defaults.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ class Inputs(NamedTuple):
 class Schema:
     def __init__(self, op: Op, added: Sequence[str]) -> None:
         def of_kind(*kinds: str) -> list[str]:
-            return [name for name, rule in op.rules.items() if rule.kind in kinds and name not in added]
+            return [name for name, rule in op.rules.items() if rule.kind in kinds]
 
         def type_of(name: str) -> str:
             kind, _, optional = op.rules[name]
@@ -40,11 +41,14 @@ class Schema:
         types |= {name: type_of(name) for name in of_kind(*_OPTION_TYPES)}
         types |= {} if op.saves_always else {"save": "bool"}
         types |= {} if op.gathered is None else {"group": "str?"}
-        self._released, self._defaults = len(types), [op.defaults[name] for name in added]
-        self.names = [*types, *added]
+        defaults = {name: {**op.defaults, "save": True}.get(name) for name in added}
+        released = [name for name in types if name not in added]
+        self._released, self._defaults = len(released), list(defaults.values())
+        self.names = [*released, *added]
 
-        first = [f"{kind} {name}" for name, kind in types.items()]
-        last = [f"{type_of(name)} {name}={op.defaults[name]!r}".replace("'", '"') for name in added]
+        first = [f"{types[name]} {name}" for name in released]
+        last = [f"{types[name]} {name}={default!r}".replace("'", '"') for name, default in defaults.items()]
+        self.ahead = f"({', '.join([*first, 'int[] wrt', *last])}) -> Tensor[]"
         self.forward = f"({', '.join(first + last)}) -> ({', '.join(['Tensor'] * (1 + op.saved_arrays))})"
         self.backward = (
             f"({', '.join([*first, 'Tensor grad, Tensor[] saved, int[] wrt', *last])}) -> Tensor[]"
@@ -65,24 +69,21 @@ class Schema:
         for name in self._scalars:
             if named[name] is None:
                 named[name] = named[f"host_{name}"]
-        return Inputs([named[name] for name in self.value_names], named.get("group"), named.get("save", True))
+        values = [named[name] for name in self.value_names]
+        return Inputs(values, named.get("group"), bool(named.get("save", True)))
 
-    def pack_backward(
-        self, inputs: Inputs, grad: Tensor, saved: Sequence[Tensor], wrt: Sequence[str]
-    ) -> list[Any]:
+    def pack_with(self, inputs: Inputs, wrt: Sequence[str], *others: Any) -> list[Any]:
+        """Those of another operator, which has `others` before `wrt`."""
         arguments, end = self.pack(inputs), self._released
-        return [
-            *arguments[:end],
-            grad,
-            list(saved),
-            [self.names.index(name) for name in wrt],
-            *arguments[end:],
-        ]
+        return [*arguments[:end], *others, [self.names.index(name) for name in wrt], *arguments[end:]]
 
-    def unpack_backward(
-        self, arguments: Sequence[Any]
-    ) -> tuple[Inputs, Tensor, list[Tensor], tuple[str, ...]]:
-        end = self._released
-        grad, saved, wrt = arguments[end : end + 3]
-        inputs = self.unpack([*arguments[:end], *arguments[end + 3 :]])
-        return inputs, grad, saved, tuple(self.names[position] for position in wrt)
+    def unpack_with(
+        self, arguments: Sequence[Any], others: int
+    ) -> tuple[Inputs, tuple[str, ...], Sequence[Any]]:
+        start, end = self._released, self._released + others
+        inputs = self.unpack([*arguments[:start], *arguments[end + 1 :]])
+        return inputs, tuple(self.names[position] for position in arguments[end]), arguments[start:end]
+
+    @property
+    def ahead_names(self) -> list[str]:
+        return [*self.names[: self._released], "wrt", *self.names[self._released :]]

@@ -3,80 +3,51 @@
 #pragma once
 #include "ops/activations.cuh"
 #include "pairs/epilogue.cuh"
+#include "pairs/exponentials.cuh"
 
 namespace cupyops {
 
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-__device__ __forceinline__ double fast_exp2(double x) { return exp2(x); }
-
-// Σ 2^logit as 2^shift sum, with a running maximum for the shift, and Σ t 2^logit likewise.
-template <class C, bool ParameterGrads>
-struct Exponentials {
-  C shift, sum, moment;
-
-  __device__ static Exponentials empty() { return {-kLargest<C>, 0, 0}; }
-
-  template <int N>
-  __device__ void absorb(const Values<C, N>& t, C scale_log2) {
-    C largest = t[0];
-#pragma unroll
-    for (int i = 1; i < N; ++i) largest = fmax(largest, t[i]);  // a NaN reaches the sum instead
-    const C raised = fmax(shift, largest * scale_log2);
-    C new_sum, new_moment = 0;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const C power = fast_exp2(fma(t[i], scale_log2, -raised));
-      new_sum = i ? new_sum + power : power;
-      if constexpr (ParameterGrads) new_moment = fma(power, op::above_minus_infinity(t[i]), new_moment);
-    }
-    const C decay = fast_exp2(shift - raised);
-    *this = {raised, fma(sum, decay, new_sum), ParameterGrads ? fma(moment, decay, new_moment) : 0};
-  }
-
-  __device__ static Exponentials merge(const Exponentials& a, const Exponentials& b) {
-    const C shift = fmax(a.shift, b.shift), p = fast_exp2(a.shift - shift), q = fast_exp2(b.shift - shift);
-    return {shift, fma(a.sum, p, b.sum * q), ParameterGrads ? fma(a.moment, p, b.moment * q) : 0};
-  }
-
-  // log Σ e^logit - other, for logits to base e. Logits so large that even their maximum underflowed give
-  // NaN.
-  __device__ C log_sum_minus(C other) const {
-    return sum == 0 && shift > -kLargest<C> ? not_a_number<C>() : fma(shift, kLn2<C>, -other) + log(sum);
-  }
-  __device__ C over_sum(C x) const { return sum == 0 ? 0 : x / sum; }
-  __device__ C mean_t() const { return over_sum(moment); }
-};
-
 // Cross-entropy, as softplus(d) with d = logsumexp(negatives) - positive.
 template <class Real, bool ParameterGrads>
-struct CrossEntropy {
+struct CrossEntropy : EpilogueTraits {
   using C = Real;
   using Partial = Exponentials<C, ParameterGrads>;
   using Coefficients = Values<C, 2>;
   static constexpr int kCoefficients = 2;
-  static constexpr bool kLabelled = false;  // whether equal ids make positives, rather than nothing
+  static constexpr bool kExponential = true;
 
   __device__ static Partial empty() { return Partial::empty(); }
   __device__ static Partial merge(const Partial& a, const Partial& b) { return Partial::merge(a, b); }
 
-  template <int N, class SameLabel>
-  __device__ static void absorb(Partial& partial, const Values<C, N>& t, const ForwardRow<C>& row,
-                                SameLabel) {
+  template <int N, class Pairs>
+  __device__ static void absorb(Partial& partial, const Values<C, N>& t, const ForwardRow<C>& row, Pairs) {
     partial.absorb(t, row.scale_log2);
   }
 
   __device__ static Term<C, kCoefficients> term(const Partial& partial, const ForwardRow<C>& row,
                                                 Positive<C> positive) {
-    const C d = partial.log_sum_minus(positive.logit);
+    const C d = partial.log_sum_minus(positive.logit());
     const C miss = op::sigmoid(d);  // the probability of all negatives
     const C dscale = miss * fma(partial.mean_t(), row.to_similarity, -positive.similarity);
-    return {op::softplus(d), 1, dscale, 0, -miss, miss, {partial.shift, partial.over_sum(miss)}};
+    const C largest = partial.over_sum(miss);
+    return {op::softplus(d),
+            1,
+            dscale,
+            0,
+            -miss,
+            miss,
+            {partial.shift, largest},
+            has_copies(partial, positive) ? largest : 0};
   }
 
-  __device__ static C dlogit(const Coefficients& coefficients, C t, C scale_log2, bool) {
+  // Whether a few negatives that tie with the positive, as far as rounded rows can, make up the sum.
+  __device__ static bool has_copies(const Partial& partial, Positive<C> positive) {
+    const bool tie =
+        fabs(fma(partial.shift, kLn2<C>, -positive.logit())) < C(0x1p-10) * fabs(positive.logit());
+    return tie && partial.sum < 16 && fabs(partial.sum - rint(partial.sum)) < C(0.125);
+  }
+
+  __device__ static C dlogit(const Coefficients& coefficients, C t, C scale_log2, Pair) {
     return coefficients[1] * fast_exp2(fma(t, scale_log2, -coefficients[0]));
   }
 };
@@ -84,12 +55,12 @@ struct CrossEntropy {
 // logsumexp(all) - mean(positives), as softplus(d) + (logsumexp(positives) - mean(positives)) with
 // d = logsumexp(negatives) - logsumexp(positives). The bracket is exactly zero for a single positive.
 template <class Real, bool ParameterGrads>
-struct Supervised {
+struct Supervised : EpilogueTraits {
   using C = Real;
   using Sums = Exponentials<C, ParameterGrads>;
   using Coefficients = Values<C, 5>;
   static constexpr int kCoefficients = 5;
-  static constexpr bool kLabelled = true;
+  static constexpr bool kLabelled = true, kExponential = true;
 
   struct Partial {
     Sums negatives, positives;
@@ -102,14 +73,14 @@ struct Supervised {
             a.total + b.total};
   }
 
-  template <int N, class SameLabel>
+  template <int N, class Pairs>
   __device__ static void absorb(Partial& partial, const Values<C, N>& t, const ForwardRow<C>& row,
-                                SameLabel same) {
+                                Pairs pairs) {
     Values<C, N> negatives, positives;
     C total = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const bool positive = same(i) && t[i] > -infinity<C>();
+      const bool positive = pairs(i).same_label && t[i] > -infinity<C>();
       negatives[i] = positive ? -infinity<C>() : t[i];
       positives[i] = positive ? t[i] : -infinity<C>();
       if (positive) partial.count += 1, total += t[i];
@@ -140,7 +111,8 @@ struct Supervised {
     return {value, 1, dt * row.to_similarity, 0, 0, count > 1 ? 1 : share.of_x, coefficients};
   }
 
-  __device__ static C dlogit(const Coefficients& coefficients, C t, C scale_log2, bool positive) {
+  __device__ static C dlogit(const Coefficients& coefficients, C t, C scale_log2, Pair pair) {
+    const bool positive = pair.same_label;
     const C power = fast_exp2(fma(t, scale_log2, positive ? -coefficients[2] : -coefficients[0]));
     return positive ? fma(coefficients[3], power, coefficients[4]) : coefficients[1] * power;
   }
@@ -148,20 +120,18 @@ struct Supervised {
 
 // Σ softplus(negatives) + softplus(-positive).
 template <class Real, bool ParameterGrads>
-struct Sigmoid {
+struct Sigmoid : EpilogueTraits {
   using C = Real;
   using Partial = Values<C, 3>;  // the sums of softplus(logit), of σ(logit) and of t σ(logit)
   using Coefficients = Values<C, 2>;
   static constexpr int kCoefficients = 2;
-  static constexpr bool kLabelled = false;
 
   __device__ static Partial empty() { return {}; }
   __device__ static Partial merge(const Partial& a, const Partial& b) { return a + b; }
 
   // Σ log(1 + small) is log1p of Π (1 + small) - 1: one logarithm for all N, and no 1 swallows a small term.
-  template <int N, class SameLabel>
-  __device__ static void absorb(Partial& partial, const Values<C, N>& t, const ForwardRow<C>& row,
-                                SameLabel) {
+  template <int N, class Pairs>
+  __device__ static void absorb(Partial& partial, const Values<C, N>& t, const ForwardRow<C>& row, Pairs) {
     C linear = 0, product = 0, sigmoids = 0, moment = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -179,13 +149,13 @@ struct Sigmoid {
 
   __device__ static Term<C, kCoefficients> term(const Partial& partial, const ForwardRow<C>& row,
                                                 Positive<C> positive) {
-    const C miss = op::sigmoid(-positive.logit);
+    const C miss = op::sigmoid(-positive.logit());
     const C dscale = fma(partial[2], row.to_similarity, -miss * positive.similarity);
-    const C value = partial[0] + op::softplus(-positive.logit);
+    const C value = partial[0] + op::softplus(-positive.logit());
     return {value, 1, dscale, partial[1] - miss, -miss, fmin(partial[0], C(1)), {-row.bias_log2, 1}};
   }
 
-  __device__ static C dlogit(const Coefficients& coefficients, C t, C scale_log2, bool) {
+  __device__ static C dlogit(const Coefficients& coefficients, C t, C scale_log2, Pair) {
     return coefficients[1] * fast_reciprocal(1 + fast_exp2(fma(-t, scale_log2, coefficients[0])));
   }
 };

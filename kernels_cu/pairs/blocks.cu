@@ -1,122 +1,200 @@
-// The cuBLAS path's two kernels. Each reads one block of products of stored rows, `own` by `other`.
+// The cuBLAS path: mask and epilogue over one block of products of stored rows, which a GEMM has made.
 #include "common/pack.cuh"
-#include "common/team.cuh"
 #include "pairs/epilogue.cuh"
+#include "pairs/mask.cuh"
 
 namespace cupyops {
 
-constexpr int kBlockThreads = 256;
+// In either pass, a block of threads takes a square of this side.
+constexpr int kSquare = 128, kBlockThreads = 256;
 
-// With `Ids`, rows that share an id are left out, unless the epilogue takes them for positives.
-template <class Epilogue, bool Ids>
-struct Mask {
-  bool same_id, masked;
-
-  __device__ Mask(const Table& table, const i64* ids, int own, int other)
-      : same_id(Ids && table.share_id(own, ids[own], other, ids[other])),
-        masked(table.paired(table.partner(own), other) || (same_id && !Epilogue::kLabelled)) {}
+// Where the Partials of a block's rows, or of its columns, are: once for each split, `stride` apart.
+struct Splits {
+  i64 start, stride;
 };
 
-struct BlockForwardParams {
+struct BlockParams {
   Table table;
-  Range own, other;
-  Team team;  // adjacent threads along the rows of the block, spaced ones down its columns
-  i64 own_stride, other_stride;
-  i64 per_split;  // of the others; blockIdx.y is the split
-  i64 fresh;      // whether this is the first block of these rows
+  Range rows, columns;
+  i64 pitch;  // of the block, in whole packs
+  Splits of_rows, of_columns;
 };
 
-// A team adds the logits of one of its own rows to that row's Partial.
-template <class Epilogue, bool Ids, class C = typename Epilogue::C>
-__global__ void __launch_bounds__(kBlockThreads, sizeof(C) == 8 ? 1 : 0)  // left to guess, doubles spill
-    block_forward(const __grid_constant__ BlockForwardParams params, const C* __restrict__ products,
-                  RowStats<C> stats, const i64* __restrict__ ids, typename Epilogue::Partial* partials) {
-  constexpr int N = 8;
+// One read gives the statistics of the square's rows and, if `Mutual`, of its columns. For 32 rows at a time,
+// each thread loads and masks one column, and then four threads take each row back out of shared memory.
+template <class Epilogue, class Mask, bool Mutual, class... Parameters>
+__global__ void __launch_bounds__(kSquare, sizeof(typename Epilogue::C) == 8 ? 2 : 4)
+    block_forward(const __grid_constant__ BlockParams params,
+                  const typename Epilogue::C* __restrict__ products, RowStats<typename Epilogue::C> stats,
+                  const i64* __restrict__ ids, typename Epilogue::Partial* partials,
+                  Parameters... parameters) {
+  using C = typename Epilogue::C;
+  constexpr int kStep = 32, kRowThreads = kSquare / kStep, N = 8;
+  __shared__ MaskRow<C> rows[kSquare], columns[kSquare];
+  __shared__ C step[kStep][kSquare + kRowThreads];  // padded, so that a warp's eight rows share no bank
+  const Epilogue epilogue{{}, parameters...};
   const Table& table = params.table;
-  const Team team = params.team;
-  const int number = blockIdx.x * team.per_block() + team.number(),
-            index = min(number, params.own.size() - 1);
-  const int own = params.own.first + index;
-  const ForwardRow<C> row(table, stats, own);
-  const int begin = blockIdx.y * params.per_split,
-            end = min(begin + params.per_split, i64(params.other.size()));
-  products += index * params.own_stride;
+  const int thread = threadIdx.x, left = blockIdx.x * kSquare, top = blockIdx.y * kSquare;
+  const int width = params.columns.size() - left, height = min(params.rows.size() - top, kSquare);
+  const int own_column = left + min(thread, width - 1), side = table.side(params.rows.first);
 
-  auto partial = Epilogue::empty();
-  for (int first = begin + team.member(); first < end; first += N * team.size()) {
-    Values<C, N> t;
-    Values<bool, N> same;
+  const auto column = Mask::read(table, stats, ids, params.columns.first + own_column);
+  columns[thread] = column;
+  rows[thread] = Mask::read(table, stats, ids, params.rows.first + top + min(thread, height - 1));
+  products += top * params.pitch + own_column;
+  const C masked = masked_product(stats->scale);
+  const auto pair = [](const auto& own, const auto& other) {
+    return Pair{own.index, other.index, Epilogue::kLabelled && own.id == other.id};
+  };
+
+  const ForwardRow<C> down(stats, table.side(column.index), column.descale);
+  auto of_column = Epilogue::empty();
+  for (int first = 0; first < height; first += kStep) {
+    Values<C, kStep> loaded;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int wanted = first + i * team.size(), at = min(wanted, end - 1), other = params.other.first + at;
-      const Mask<Epilogue, Ids> mask(table, ids, own, other);
-      const C value =
-          products[at * int(params.other_stride)] * stats.at(table, stats.kDescale, other) * row.sign;
-      t[i] = mask.masked || wanted >= end ? -infinity<C>() : value;
-      same[i] = mask.same_id;
+    for (int r = 0; r < kStep; ++r) loaded[r] = first + r < height ? products[(first + r) * params.pitch] : 0;
+    __syncthreads();
+#pragma unroll
+    for (int group = 0; group < kStep; group += N) {
+      const MaskRow<C>* const others = rows + first + group;
+      Values<C, N> t;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const bool outside = (first + group + i >= height) | (thread >= width);
+        const bool left_out = outside | Mask::leaves_out(table, others[i], column, loaded[group + i]);
+        const C product = step[group + i][thread] = left_out ? masked : loaded[group + i];
+        t[i] = product * (others[i].descale * down.to_t);
+      }
+      if constexpr (Mutual)
+        epilogue.absorb(of_column, t, down, [&](int i) { return pair(column, others[i]); });
     }
-    Epilogue::absorb(partial, t, row, [&](int i) { return same[i]; });
+    __syncthreads();
+
+    const int r = thread / kRowThreads;
+    const MaskRow<C> row = rows[first + r];
+    const ForwardRow<C> along(stats, side, row.descale);
+    auto of_row = Epilogue::empty();
+#pragma unroll 1
+    for (int group = thread % kRowThreads; group < kSquare; group += N * kRowThreads) {
+      const auto c = [&](int i) { return group + i * kRowThreads; };
+      Values<C, N> t;
+#pragma unroll
+      for (int i = 0; i < N; ++i) t[i] = step[r][c(i)] * (columns[c(i)].descale * along.to_t);
+      epilogue.absorb(of_row, t, along, [&](int i) { return pair(row, columns[c(i)]); });
+    }
+    of_row = merged<Epilogue>(Team{2}, of_row);
+    if (thread % kRowThreads == 0 && first + r < height) {
+      partials[params.of_rows.start + blockIdx.x * params.of_rows.stride + top + first + r] = of_row;
+    }
   }
-  partial = team.reduce(partial, [](const auto& a, const auto& b) { return Epilogue::merge(a, b); });
-  if (number != index || team.member() != 0) return;
-  auto& merged = partials[blockIdx.y * table.terms + table.term_of(own)];
-  merged = params.fresh ? partial : Epilogue::merge(merged, partial);
+  if (Mutual && thread < width) {
+    partials[params.of_columns.start + blockIdx.y * params.of_columns.stride + own_column] = of_column;
+  }
 }
 
-struct BlockBackwardParams {
-  Table table;
-  Range own, other;
-  i64 pitch;  // of the block, in whole packs
-  i64 blocks_across;
+struct MergeParams {
+  struct Direction {
+    Splits source;
+    i64 splits, count;
+    i64 target;  // where in `totals` its rows start
+    i64 fresh;   // whether this is the first block of these rows
+  };
+
+  Team team;  // within a warp
+  Direction directions[2];
 };
 
-constexpr int kThreadColumns = 4, kThreadRows = 4;
+// Where a row's logits lie in several blocks, a team adds those of one block to the row's total.
+template <class Epilogue, class Partial = typename Epilogue::Partial>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    merge_block(const __grid_constant__ MergeParams params, const Partial* partials, Partial* totals) {
+  const auto& [source, splits, count, target, fresh] = params.directions[blockIdx.y];
+  const Team team = params.team;
+  const i64 number = i64(blockIdx.x) * team.per_block() + team.number();
+  const Partial partial =
+      merged<Epilogue>(team, partials + source.start + number, number < count ? splits : 0, source.stride);
+  if (number >= count || team.member() != 0) return;
+  Partial& total = totals[target + number];
+  total = fresh ? partial : Epilogue::merge(total, partial);
+}
 
 // Turns the products into dlogits. As a rule those are multiplied by both rows' descales, so that one matrix,
 // `for_rows`, serves the gradients of the block's rows and of its columns; it may be `products`. Where
 // descales differ widely, that would round a short row's gradient away. So with `Apart` each direction has a
 // matrix of its own, with the other side's descales alone, and either may be null.
-template <class Epilogue, class T, bool Mutual, bool Ids, bool Apart, class C = Compute<T>>
-__global__ void __launch_bounds__(kBlockThreads)
-    block_backward(const __grid_constant__ BlockBackwardParams params, const C* products, RowStats<C> stats,
-                   const i64* __restrict__ ids, T* for_rows, T* for_columns) {
-  constexpr int N = kThreadColumns;
+// A thread keeps the stats of four columns, and takes 16 rows, four at a time.
+template <class Epilogue, class Mask, class T, bool Mutual, bool Apart, class... Parameters>
+__global__ void __launch_bounds__(kBlockThreads, sizeof(T) == 8 ? 1 : 2)
+    block_backward(const __grid_constant__ BlockParams params, const Compute<T>* products,
+                   RowStats<Compute<T>> stats, const i64* __restrict__ ids, T* for_rows, T* for_columns,
+                   Parameters... parameters) {
+  using C = Compute<T>;
+  constexpr int N = kSquare / kWarp, kWarpRows = kSquare * kWarp / kBlockThreads, kStep = 4;
+  const Epilogue epilogue{{}, parameters...};
   const Table& table = params.table;
-  const int across = params.blocks_across;
-  const int left = (blockIdx.x % across * kWarp + threadIdx.x % kWarp) * N;
-  const int top = (blockIdx.x / across * kBlockThreads + threadIdx.x) / kWarp * kThreadRows;
-  const Span<N> span = Span<N>::of(left, params.other.size());
-  if (!span.any()) return;
+  const int left = blockIdx.x * kSquare + threadIdx.x % kWarp * N;
+  const int top = blockIdx.y * kSquare + threadIdx.x / kWarp * kWarpRows;
+  const int bottom = min(top + kWarpRows, params.rows.size());
+  const Span<N> span = Span<N>::of(left, params.columns.size());
+  if (!span.any() || top >= bottom) return;
 
-  Pack<C, N> packs[kThreadRows];
-#pragma unroll
-  for (int r = 0; r < kThreadRows; ++r) {
-    if (top + r < params.own.size())
-      packs[r] = Pack<C, N>::load(products + (top + r) * params.pitch + left, span);
-  }
-  const auto other = [&](int i) { return int(params.other.first) + left + min(i, span.end - 1); };
   BackwardRow<Epilogue, Mutual> columns[N];
+  MaskRow<C> others[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) columns[i] = columns[i].read(table, stats, other(i));
+  for (int i = 0; i < N; ++i) {
+    others[i] = Mask::read(table, stats, ids, int(params.columns.first) + left + min(i, span.end - 1));
+    columns[i] = columns[i].read(table, stats, others[i].index);
+  }
+  const C table_scale_log2 = stats->scale_log2;
 
+#pragma unroll 1
+  for (int first = top; first < bottom; first += kStep) {
+    Pack<C, N> packs[kStep];
 #pragma unroll
-  for (int r = 0; r < kThreadRows; ++r) {
-    if (top + r >= params.own.size()) break;
-    const int own = params.own.first + top + r;
-    const auto row = BackwardRow<Epilogue, true>::read(table, stats, own);
-    const C scale_log2 = stats.row_scale_log2(row.descale());
-    Values<C, N> to_rows, to_columns;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Mask<Epilogue, Ids> mask(table, ids, own, other(i));
-      const C product = mask.masked ? masked_product(scale_log2) : packs[r][i];
-      const C dlogit = pair_dlogit(row, columns[i], product, scale_log2, mask.same_id);
-      to_columns[i] = dlogit * row.descale();
-      to_rows[i] = (Apart ? dlogit : to_columns[i]) * columns[i].descale();
+    for (int r = 0; r < kStep; ++r) {
+      if (first + r < bottom) packs[r] = Pack<C, N>::load(products + (first + r) * params.pitch + left, span);
     }
-    const i64 offset = (top + r) * params.pitch + left;
-    if (!Apart || for_rows) Pack<T, N>::rounded(to_rows).store(for_rows + offset);
-    if (Apart && for_columns) Pack<T, N>::rounded(to_columns).store(for_columns + offset);
+#pragma unroll
+    for (int r = 0; r < kStep; ++r) {
+      if (first + r >= bottom) break;
+      const auto anchor = Mask::read(table, stats, ids, int(params.rows.first) + first + r);
+      const auto row = BackwardRow<Epilogue, true>::read(table, stats, anchor.index);
+      const C scale_log2 = row_scale(table_scale_log2, row.descale());
+      Values<C, N> to_rows, to_columns;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const bool left_out = Mask::leaves_out(table, anchor, others[i], packs[r][i]);
+        const C product = left_out ? masked_product(scale_log2) : packs[r][i];
+        const Pair pair{anchor.index, others[i].index, anchor.id == others[i].id};
+        const C dlogit = pair_dlogit(epilogue, row, columns[i], product, scale_log2, pair);
+        to_columns[i] = dlogit * row.descale();
+        to_rows[i] = (Apart ? dlogit : to_columns[i]) * columns[i].descale();
+      }
+      const i64 offset = (first + r) * params.pitch + left;
+      if (!Apart || for_rows) Pack<T, N>::rounded(to_rows).store(for_rows + offset);
+      if (Apart && for_columns) Pack<T, N>::rounded(to_columns).store(for_columns + offset);
+    }
+  }
+}
+
+struct RescaleParams {
+  Range written[4];  // in items, and whole packs
+};
+
+// Where each block's dlogits follow its logits at once, a later block may need a smaller boost. The sums that
+// the earlier blocks have left then shrink with it. That is rare, and otherwise this does nothing.
+template <class C>
+__global__ void rescale_sums(const __grid_constant__ RescaleParams params, RowStats<C> stats, C* sums) {
+  constexpr int N = kPackItems<C>;
+  const C rescale = stats->rescale;
+  if (rescale == 1) return;
+  const Range& written = params.written[blockIdx.y];
+  const i64 step = i64(gridDim.x) * kBlockThreads * N;
+  for (i64 i = written.first + (blockIdx.x * kBlockThreads + threadIdx.x) * N; i < written.end; i += step) {
+    auto values = bit_cast<Values<C, N>>(Pack<C>::load(sums + i));
+#pragma unroll
+    for (int k = 0; k < N; ++k) values[k] *= rescale;
+    Pack<C>::rounded(values).store(sums + i);
   }
 }
 

@@ -1,6 +1,6 @@
 // From the sums of dlogits times rows to the gradients of the inputs. A team takes a row with the unit row u:
-//   g = sums + dpositive v, for the partner's unit row v, and the gradient is (g - u (u . g)) / norm.
-// u and v come from the inputs, so they are never rounded.
+//   g = sums + Σ dpositive v, over its partners' unit rows v, and the gradient is (g - u (u . g)) / norm.
+// u and v come from the inputs, so they are not rounded.
 #include "common/team.cuh"
 #include "pairs/operands.cuh"
 
@@ -20,12 +20,44 @@ struct FinishParams {
   Team team;
   i64 width, normalize;
   i64 sums_have_descale;  // whether each row's sums are still multiplied by its own descale
+  i64 has_targets;
   Matrices inputs;
   Matrices gradients;  // one that is not wanted has no rows
   Sums sums[kMaxSums];
 };
 
-template <class X, class C = Compute<X>>
+// What a row's gradient has of one partner.
+template <class T, class C = Compute<T>>
+struct PartnerShare {
+  C dpositive = 0;
+  C inverse_norm;  // the partner's
+  C power = 0;     // if not 0, the partner counts as the table stores it: rounded after this factor
+
+  __device__ PartnerShare(const FinishParams& params, RowStats<C> stats, int row, int partner) {
+    const Table& table = params.table;
+    C copy_dlogit = 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int each = i ? partner : row;
+      if (table.term_of(each) < 0) continue;
+      dpositive += stats.at(table, stats.kDpositive, each);
+      if constexpr (kHalf<T>) copy_dlogit += stats.at(table, stats.kCopyDlogit, each);
+    }
+    inverse_norm = stats.at(table, stats.kInverseNorm, partner);
+    if (copy_dlogit == 0) return;
+    // Copies of the positive among the negatives cancel most of dpositive, and what was lost in rounding
+    // their dlogits to 16 bits would be all that remains. So dpositive loses the same.
+    const C descale = stats.at(table, stats.kDescale, partner);
+    const C factor =
+        stats->boost * descale * (params.sums_have_descale ? stats.at(table, stats.kDescale, row) : 1);
+    const C exact = copy_dlogit * factor;
+    dpositive += rint(dpositive / copy_dlogit) * (C(T(exact)) - exact) / factor;
+    power = inverse_norm / (descale * stats->side_descales[table.side(partner)]);
+  }
+};
+
+// X is the inputs' common type, and T the table's.
+template <class X, class T, class C = Compute<X>>
 __global__ void __launch_bounds__(kFinishThreads, 2)  // left to guess, ptxas aims higher and spills
     finish_gradients(const __grid_constant__ FinishParams params, void* input0, void* input1, void* input2,
                      RowStats<C> stats, const C* all_sums, void* gradient0, void* gradient1,
@@ -36,17 +68,13 @@ __global__ void __launch_bounds__(kFinishThreads, 2)  // left to guess, ptxas ai
   const auto place = params.gradients.place(i64(blockIdx.x) * team.per_block() + team.number());
   const Matrix& gradient = params.gradients.at[place.matrix];
   const int row = place.inside ? gradient.first_in_table + (place.row << int(table.interleaved)) : 0;
-  const bool has_term = table.term_of(row) >= 0, partner_has_term = table.term_of(table.partner(row)) >= 0;
-  const bool paired = has_term || partner_has_term;
-  const int partner = paired ? table.partner(row) : row;
-  const C dpositive = (has_term ? stats.at(table, stats.kDpositive, row) : 0) +
-                      (partner_has_term ? stats.at(table, stats.kDpositive, partner) : 0);
   const C inverse_norm = stats.at(table, stats.kInverseNorm, row);
-  const C partner_inverse_norm = stats.at(table, stats.kInverseNorm, partner);
-  const C sums_factor = params.sums_have_descale ? 1 / stats.at(table, stats.kDescale, row)
-                                                 : stats.side_descale(1 - table.side(row));
+  const C sums_factor = (params.sums_have_descale ? 1 / stats.at(table, stats.kDescale, row)
+                                                  : stats->side_descales[1 - table.side(row)]) /
+                        stats->boost;
   const InputRow x = params.inputs.row(table, row, input0, input1, input2);
-  const InputRow y = params.inputs.row(table, partner, input0, input1, input2);
+  const int first_partner = stats.partner(table, row);
+  const bool listed = params.has_targets && table.side(row);
 
   Values<C, N> g, u;
   const auto load = [&](i64 column) {
@@ -70,12 +98,18 @@ __global__ void __launch_bounds__(kFinishThreads, 2)  // left to guess, ptxas ai
     u = x.load<X, N>(column, params.width);
 #pragma unroll
     for (int i = 0; i < N; ++i) u[i] *= inverse_norm, g[i] *= sums_factor;
-    if (!paired) return;
-    const auto v = y.load<X, N>(column, params.width);
-    // The projection removes u anyway, and v - u keeps its digits when the two are nearly parallel.
+#pragma unroll 1
+    for (int partner = first_partner; partner != kNoRow;
+         partner = listed ? stats.next_anchor(table, partner) : kNoRow) {
+      const PartnerShare<T> share(params, stats, row, partner);
+      auto v =
+          params.inputs.row(table, partner, input0, input1, input2).template load<X, N>(column, params.width);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      g[i] = fma(dpositive, fma(v[i], partner_inverse_norm, params.normalize ? -u[i] : 0), g[i]);
+      for (int i = 0; i < N; ++i) {
+        if (!kSame<X, T> && share.power != 0) v[i] = C(T(v[i] * share.power)) / share.power;
+        // The projection removes u anyway, and v - u keeps its digits when the two are nearly parallel.
+        g[i] = fma(share.dpositive, fma(v[i], share.inverse_norm, params.normalize ? -u[i] : 0), g[i]);
+      }
     }
   };
 
@@ -90,14 +124,16 @@ __global__ void __launch_bounds__(kFinishThreads, 2)  // left to guess, ptxas ai
   }
   along = team.reduce(params.normalize ? along : 0, [](C a, C b) { return a + b; });
   // A row no longer than eps gets a zero gradient.
-  const C factor = stats.gradient_factor() * (inverse_norm >= 1 / kNormEps<C> ? 0 : inverse_norm);
+  const C factor = stats->gradient_factor * (inverse_norm >= 1 / kNormEps<C> ? 0 : inverse_norm);
+  // Last, so that a caller who multiplies the gradient for 1 by it gets the same bits.
+  const C incoming = stats->incoming;
 
   // Backwards, since the last pack is still in registers.
 #pragma unroll 1
   for (bool held = true; (column -= step) >= first; held = false) {
     if (!held) load(column);
 #pragma unroll
-    for (int i = 0; i < N; ++i) g[i] = factor * fma(-along, u[i], g[i]);
+    for (int i = 0; i < N; ++i) g[i] = factor * fma(-along, u[i], g[i]) * incoming;
     gradient.store<X>(place.pick(gradient0, gradient1, gradient2), place.row, column, params.width, g);
   }
 }

@@ -1,4 +1,4 @@
-// The table: the rows of all the inputs of a contrastive loss, one under another, and what is known of each.
+// The table: the rows of all the inputs of a loss, one under another, and what is known of each.
 //
 // A row is stored times a power of two, and its `descale` makes a unit row of that, or without normalising
 // the row as given. So the logit of rows i and j is scale (row i . row j) descale[i] descale[j], and a
@@ -15,8 +15,8 @@ struct Range {
   __device__ int size() const { return end - first; }
 };
 
-// The rows lie on two sides, and a row's positive, its partner, is `distance` away on the other side.
-// The rows with a term of the loss are `anchors` rows of the first side, then perhaps their partners.
+// The rows lie on two sides. Those with a term of the loss are `anchors` rows of the first side, then perhaps
+// the rows opposite them, which are `distance` away on the second side.
 struct Table {
   i64 rows, pitch, terms;
   i64 interleaved;  // 1 if the sides alternate, else the second starts at `boundary`
@@ -27,7 +27,7 @@ struct Table {
   __device__ bool on_second_side(int row) const { return interleaved ? row & 1 : row >= int(boundary); }
   // Every logit joins side 0 to side 1, unless all rows are on side 0.
   __device__ int side(int row) const { return !interleaved && row >= int(boundary); }
-  __device__ int partner(int row) const { return row + int(on_second_side(row) ? -distance : distance); }
+  __device__ int opposite(int row) const { return row + int(on_second_side(row) ? -distance : distance); }
 
   __device__ int row_of(int term) const {
     const bool second = term >= int(anchors);
@@ -38,46 +38,62 @@ struct Table {
   // Negative if the row has no term.
   __device__ int term_of(int row) const {
     const bool second = on_second_side(row);
-    const int pair = ((second ? partner(row) : row) - int(first_anchor)) >> int(interleaved);
+    const int pair = ((second ? opposite(row) : row) - int(first_anchor)) >> int(interleaved);
     const int term = second ? pair + int(anchors) : pair;
     return pair >= 0 && pair < int(anchors) && term < int(terms) ? term : -1;
   }
-
-  // Whether two rows are partners or the same row, given the partner of one. Neither makes a negative.
-  __device__ bool paired(int partner, int other) const { return u32(partner ^ other) <= u32(interleaved); }
-
-  __device__ bool share_id(int row, i64 id, int other, i64 other_id) const {
-    // So written, the part that depends on `row` alone is done once for the row.
-    return (id == other_id) & (other < (row < int(rows_with_ids) ? int(rows_with_ids) : 0));
-  }
 };
 
-// What one kernel leaves for the next: a few numbers for the whole table, then an array for each field.
+constexpr int kNoRow = -1;
+
+// A scale times a row's descale. It is never zero, so that it keeps a masked product infinite.
+template <class C>
+__device__ C row_scale(C scale, C descale) {
+  return copysign(maximum(fabs(scale) * descale, C(1e-30)), scale);
+}
+
+template <class C>
+struct TableStats {
+  C scale, bias;
+  // The backward pass's scale, for logits to base 2 and with both side descales.
+  C scale_log2;
+  // As a rule 1. Rows that are rounded but not normalised have descales of any size, and dlogits times those
+  // would leave float16's range. So for the backward pass each side's largest moves from its rows to here.
+  C side_descales[2];
+  C boost;            // the power of two that brings the dlogits into float16's range, or 1
+  C rescale;          // the boost over the one before it
+  C shared_shifts;    // 1 if the coefficients of all rows have one and the same shift, else 0
+  C gradient_factor;  // what the sums of dlogits times rows lack to be gradients with respect to unit rows
+  C incoming;         // the gradient with respect to a scalar loss, which is applied last
+  int counted;        // the rows of all ranks that a mean counts
+};
+
+// What one kernel leaves for the next: the TableStats, then an array for each field of the rows.
 template <class C>
 struct RowStats {
-  enum { kScale, kBias, kScaleLog2, kGradientFactor, kSideDescales, kNumbers = kSideDescales + 2 };
-  enum { kDescale, kInverseNorm, kDpositive, kCoefficients };
+  static constexpr int kNumbers = sizeof(TableStats<C>) / sizeof(C);
+  enum { kDescale, kInverseNorm, kPartner, kNextAnchor, kLimit, kDpositive, kCopyDlogit, kCoefficients };
 
   C* memory;
 
-  __device__ C& scale() const { return memory[kScale]; }
-  __device__ C& bias() const { return memory[kBias]; }
-  // The scale for logits to base 2.
-  __device__ C& scale_log2() const { return memory[kScaleLog2]; }
-  // That times a row's descale. It is never zero, so that it keeps a masked product infinite.
-  __device__ C row_scale_log2(C descale) const {
-    return copysign(maximum(fabs(scale_log2()) * descale, C(1e-30)), scale_log2());
-  }
-  // What the sums of dlogits times rows lack to be the gradients with respect to the unit rows.
-  __device__ C& gradient_factor() const { return memory[kGradientFactor]; }
-  // As a rule 1. Rows that are rounded but not normalised have descales of any size, and dlogits times those
-  // would leave float16's range. So for the backward pass each side's largest moves from its rows to here.
-  __device__ C& side_descale(int side) const { return memory[kSideDescales + side]; }
+  __device__ TableStats<C>* operator->() const { return reinterpret_cast<TableStats<C>*>(memory); }
 
   __device__ C& at(const Table& table, int field, int row) const {
     return memory[kNumbers + field * table.rows + row];
   }
+  // The positive of a row with a term. Of any other row, an anchor whose positive it is. Perhaps kNoRow.
+  __device__ int& partner(const Table& table, int row) const { return index(table, kPartner, row); }
+  // Another anchor with the same positive, so that they form a list that ends in kNoRow.
+  __device__ int& next_anchor(const Table& table, int row) const { return index(table, kNextAnchor, row); }
+
+  __device__ int& index(const Table& table, int field, int row) const {
+    return reinterpret_cast<int*>(&at(table, field, 0))[row];
+  }
 };
+
+// float16 has only 30 binades, and a row's probabilities may all be tiny. So its dlogits are doubled while
+// their bound stays within the first, which leaves room for the two terms and the two descales of a pair.
+constexpr float kHalfDlogitBound = 4096, kMaxBoost = 0x1p72;
 
 // The largest power of two that is at most x.
 __device__ inline float binade(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7f800000u); }

@@ -109,7 +109,7 @@ each_form = pytest.mark.parametrize("form", FORMS)
 
 PATHS = {
     # 40 rows a side in float32, and each row's logits take several splits
-    "blocks": {"pairs_tiles": False, "pairs_block_bytes": 6400, "pairs_min_split_columns": 16},
+    "blocks": {"pairs_tiles": False, "pairs_block_bytes": 6400, "pairs_max_whole_row": 0},
     "large_blocks": {"pairs_tiles": False},
     "tiles": {"pairs_tiles": True, "pairs_splits_bytes": 0},
     "split_tiles": {"pairs_tiles": True},

@@ -1,184 +1,236 @@
 """The cuBLAS path: the products of the rows in blocks of bounded size, and a fused kernel over each block."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ..._runtime import params
 from ..._runtime.blas import record_gemm
-from ..._runtime.dtypes import DType
-from ..._runtime.launch import Hardware, Launch
-from ..._runtime.layout import WARP, Team, ceil_div, round_up
+from ..._runtime.dtypes import FLOAT16, DType
+from ..._runtime.launch import Kernel, Launch
+from ..._runtime.layout import WARP, Team, ceil_div, ceil_log2, round_up
 from ..._runtime.plan import Plan, View
 from ..._runtime.tuning import TUNING
-from .table import Region, Staged, Sums, Table, intersection, total_rows
-
-_THREADS = 256
-_ALONG_ROWS, _DOWN_COLUMNS = Team(5), Team(3, 5)
-_THREAD_ROWS = _THREAD_COLUMNS = 4  # of block_backward
-_ALIGNMENT = 8  # items: cuBLAS's fast kernels want rows on 16-byte boundaries
-_ASSUMES = (
-    f"kBlockThreads == {_THREADS}",
-    f"kThreadRows == {_THREAD_ROWS} && kThreadColumns == {_THREAD_COLUMNS}",
+from .table import (
+    ALIGNMENT,
+    MAX_SUMS,
+    Partials,
+    Region,
+    Staged,
+    Sums,
+    Table,
+    intersection,
+    parts,
+    shifted,
+    total_rows,
 )
+
+_SQUARE, _THREADS = 128, 256
+_ASSUMES = (f"kSquare == {_SQUARE}", f"kBlockThreads == {_THREADS}")
+_NO_SPLITS = {"start": 0, "stride": 0}
 
 
 class Blocks:
-    def __init__(self, plan: Plan, table: Table) -> None:
-        self._plan, self.table = plan, table
+    def __init__(self, plan: Plan, staged: Staged) -> None:
+        self._plan, self._staged, self._table = plan, staged, (table := staged.table)
         self.sums_have_descale = not table.any_descales
-        self._cuts = [list(_cut(region, table)) for region in table.regions]
-        self._items = max((len(each.rows) * _pitch(each) for cut in self._cuts for each in cut), default=0)
-        self._products = self._buffer(table.compute)
-        self._held: Region | None = None  # the block whose products are in that buffer
-
-    def forward(self, staged: Staged) -> View:
-        """Gives each term's Partial, once for each split."""
-        plan, table = self._plan, self.table
-        # A symmetric region starts on its diagonal, so only its second block has a pass down the columns.
-        splits = max(_splits(block, plan.hardware) for block in self._cuts[0][:2]) if self._cuts else 0
-        partials = plan.empty((splits, table.params.terms, table.epilogue.partial), table.compute)
-        kernel = table.epilogue_kernel(
-            "blocks.cu", "block_forward", table.has_ids, forward=True, assumes=_ASSUMES
+        self._cuts = {
+            region: list(_cut(region, table))
+            for window in table.windows
+            for region in table.regions_in(window)
+        }
+        blocks = [block for cut in self._cuts.values() for block in cut]
+        # Whether each block's dlogits can follow its logits at once, which saves making those again.
+        self.one_sweep = (
+            len(blocks) > 1
+            and not (table.streamed or table.params.interleaved)
+            and all(
+                not each.mutual and (table.epilogue.separable or self._is_whole(each)) for each in self._cuts
+            )
         )
-        for cut in self._cuts:
-            started: set[int] = set()
-            for block in cut:
-                self._multiply(block, staged)
-                ways = [(_ALONG_ROWS, _pitch(block), 1), (_DOWN_COLUMNS, 1, _pitch(block))]
-                for (own, other, has_term, _), (team, *strides) in zip(
-                    block.directions(), ways, strict=False
-                ):
-                    if not has_term:
-                        continue
-                    packed = params.pack(
-                        table=table.params,
-                        own=own,
-                        other=other,
-                        team=team,
-                        own_stride=strides[0],
-                        other_stride=strides[1],
-                        per_split=round_up(ceil_div(len(other), splits), WARP),
-                        fresh=own.start not in started,
-                    )
-                    started.add(own.start)
-                    grid = (ceil_div(len(own) * team.size, _THREADS), splits)
-                    shared = team.shared_bytes(_THREADS, table.epilogue.partial * table.compute.itemsize)
-                    launch = Launch(kernel, grid, _THREADS, packed, shared)
-                    plan.launch(launch, self._products, staged.stats, staged.ids, partials)
-        return partials
+
+        items = max((len(block.rows) * _pitch(block) for block in blocks), default=0)
+        self._products = plan.empty((items,), table.compute)
+        self._held: Region | None = None  # the block whose products are in that buffer
+        for_rows = self._products if table.dtype == table.compute else plan.empty((items,), table.dtype)
+        self._dlogits = for_rows, plan.empty((items,), table.dtype) if table.any_descales else for_rows
+
+        most = max(
+            (sum(count * splits for count, splits in _split_sizes(block)) for block in blocks), default=0
+        )
+        self._partials = self._new_partials(most)  # of one block
+        self._totals = {region.rows: self._new_partials(len(region.with_terms)) for region in table.regions}
+        self._started: set[int] = set()  # the first of each run of rows that has a total
+        self._sums: View | None = None
+        self._summed: set[tuple[int, int]] = set()  # likewise of each run that has sums, and their start
+
+    def forward(self, window: range) -> Iterator[Partials]:
+        """Absorbs the window's logits, and yields the rows that have no more."""
+        for region in self._table.regions_in(window):
+            whole = self._is_whole(region)
+            for block in self._cuts[region]:
+                partials = self._absorb(region, block)
+                if whole:
+                    yield partials
+            if not whole and window == self._table.windows[-1]:
+                yield Partials(region.with_terms, 1, self._totals[region.rows])
+
+    def _is_whole(self, region: Region) -> bool:
+        """Whether each block has all the logits of those of its rows and columns that have terms."""
+        first = self._cuts[region][0]
+        return not self._table.streamed and (
+            first == region if region.mutual else first.columns == region.columns
+        )
+
+    def _absorb(self, region: Region, block: Region) -> Partials:
+        """Gives all that is known so far of the block's rows."""
+        plan, table, staged, whole = self._plan, self._table, self._staged, self._is_whole(region)
+        self._multiply(block)
+        (rows, splits), *columns = sizes = _split_sizes(block)
+        if whole:  # in one array; a mutual block is square, so both directions have the same splits
+            places = [{"start": start, "stride": len(block.with_terms)} for start in (0, rows)]
+        else:
+            places = [{"start": 0, "stride": rows}, {"start": rows * splits, "stride": len(block.columns)}]
+        kernel = self._kernel("block_forward", table.mask_type, bool(columns), forward=True)
+        launch = Launch(kernel, _grid(block), _SQUARE, self._params(block, *places))
+        plan.launch(launch, self._products, staged.stats, staged.ids, self._partials, *table.parameters)
+        if whole:
+            return Partials(block.with_terms, splits, self._partials)
+
+        first, totals, directions = region.rows.start, self._totals[region.rows], []
+        for own, (count, splits), source in zip((block.rows, block.columns), sizes, places, strict=False):
+            fresh = own.start not in self._started
+            self._started.add(own.start)
+            sized = {"source": source, "splits": splits, "count": count}
+            directions.append(sized | {"target": own.start - first, "fresh": fresh})
+        team = Team(ceil_log2(min(ceil_div(max(splits for _, splits in sizes), 4), WARP)))
+        grid = ceil_div(max(count for count, _ in sizes) * team.size, _THREADS), len(directions)
+        kernel = self._kernel("merge_block", forward=True, with_parameters=False)
+        packed = params.pack(team=team, directions=[directions[0], directions[-1]])
+        plan.launch(Launch(kernel, grid, _THREADS, packed), self._partials, totals)
+        return Partials(block.rows, 1, totals[shifted(block.rows, -first)])
 
     def backward(
-        self, staged: Staged, wanted: Sequence[int]
+        self, window: range, wanted: Sequence[int], between: Callable[[Partials], None] | None = None
     ) -> Iterator[tuple[Sequence[int], View, list[Sums]]]:
-        """Sums dlogits times rows for the inputs `wanted`, and yields them with their sums."""
-        table = self.table
+        """Sums dlogits times rows for the inputs `wanted`, and yields them with their sums.
+
+        Given `between`, it is the forward pass too, and calls that for the coefficients of a block's rows.
+        """
+        table = self._table
         places: list[Sums] = []
-        targets = []
-        for region in table.regions:
+        work = []
+        for region in table.regions_in(window):
             first = len(places)
             for direction in region.directions():
                 places.append(Sums(table.needed(direction.own, wanted), 1, total_rows(places)))
-            targets.append((places[first], places[-1]))  # a symmetric region's blocks serve their columns too
-        sums = self._plan.empty((total_rows(places), table.params.pitch), table.compute)
-        for_rows = self._products if table.dtype == table.compute else self._buffer(table.dtype)
-        dlogits = (for_rows, self._buffer(table.dtype) if table.any_descales else for_rows)
-        written: set[int] = set()
-        # Last block first, since a forward pass in the same call still holds that one.
-        for cut, target in reversed(list(zip(self._cuts, targets, strict=True))):
-            for block in reversed(cut):
-                self._backward_block(block, staged, dlogits, target, sums, written)
+            targets = places[first], places[-1]  # a symmetric region's blocks serve their columns too
+            work += [(region, block, targets) for block in self._cuts[region]]
+        # The first window is the largest.
+        self._sums = sums = self._sums or self._plan.empty(
+            (total_rows(places), table.params.pitch), table.compute
+        )
+
+        written: dict[Sums, int] = {}  # how many rows of each
+        # Else last block first, since a forward pass in the same call still holds that one.
+        for region, block, targets in work if self.one_sweep else reversed(work):
+            if between:
+                between(self._absorb(region, block))
+                if written and table.dtype == FLOAT16:
+                    self._rescale(sums, written)
+            self._add_block(block, targets, sums, written)
         yield wanted, sums, places
 
-    def _backward_block(
-        self,
-        block: Region,
-        staged: Staged,
-        dlogits: Sequence[View],
-        targets: Sequence[Sums],
-        sums: View,
-        written: set[int],
+    def _add_block(
+        self, block: Region, targets: Sequence[Sums], sums: View, written: dict[Sums, int]
     ) -> None:
-        plan, table, directions = self._plan, self.table, block.directions()
-        parts = [
+        plan, table, staged, directions = self._plan, self._table, self._staged, block.directions()
+        wanted = [
             intersection(each.own, target.rows) for each, target in zip(directions, targets, strict=False)
         ]
-        if not any(parts):
+        if not any(wanted):
             return
-        self._multiply(block, staged)
+        self._multiply(block)
         self._held = None  # the dlogits may overwrite the products
-        across = ceil_div(len(block.columns), _THREAD_COLUMNS * WARP)
-        variant = (table.dtype, block.mutual, table.has_ids, table.any_descales)
-        launch = Launch(
-            table.epilogue_kernel("blocks.cu", "block_backward", *variant, forward=False, assumes=_ASSUMES),
-            across * ceil_div(len(block.rows), _THREAD_ROWS * _THREADS // WARP),
-            _THREADS,
-            params.pack(
-                table=table.params,
-                own=block.rows,
-                other=block.columns,
-                pitch=_pitch(block),
-                blocks_across=across,
-            ),
-        )
+        variant = (table.mask_type, table.dtype, block.mutual, table.any_descales)
+        kernel = self._kernel("block_backward", *variant, forward=False)
+        launch = Launch(kernel, _grid(block), _THREADS, self._params(block, _NO_SPLITS, _NO_SPLITS))
         outputs = [
             x if part or not table.any_descales else None
-            for x, part in zip(dlogits, [*parts, None], strict=False)
+            for x, part in zip(self._dlogits, [*wanted, None], strict=False)
         ]
-        plan.launch(launch, self._products, staged.stats, staged.ids, *outputs)
+        plan.launch(launch, self._products, staged.stats, staged.ids, *outputs, *table.parameters)
 
-        matrices = _view(block, dlogits[0]), _view(block, dlogits[1]).mT
-        for direction, part, target, matrix in zip(directions, parts, targets, matrices, strict=False):
+        matrices = _view(block, self._dlogits[0]), _view(block, self._dlogits[1]).mT
+        for direction, part, target, matrix in zip(directions, wanted, targets, matrices, strict=False):
             if part:
-                rows = _shifted(part, target.start - target.rows.start)
-                own = matrix[_shifted(part, -direction.own.start)]
-                record_gemm(
-                    plan, own, staged.rows[direction.other], sums[rows], beta=float(rows.start in written)
-                )
-                written.add(rows.start)
+                own = matrix[shifted(part, -direction.own.start)]
+                out = sums[shifted(part, target.start - target.rows.start)]
+                adds = (part.start, target.start) in self._summed
+                record_gemm(plan, own, staged.rows(direction.other), out, beta=float(adds))
+                self._summed.add((part.start, target.start))
+                written[target] = max(written.get(target, 0), part.stop - target.rows.start)
 
-    def _buffer(self, dtype: DType) -> View:
-        return self._plan.empty((self._items,), dtype)
+    def _rescale(self, sums: View, written: dict[Sums, int]) -> None:
+        pitch = self._table.params.pitch
+        spans = [range(place.start * pitch, (place.start + rows) * pitch) for place, rows in written.items()]
+        kernel = self._table.kernel("blocks.cu", "rescale_sums", self._table.compute, assumes=_ASSUMES)
+        packed = params.pack(written=spans + [range(0)] * (MAX_SUMS - len(spans)))
+        grid = self._plan.hardware.multiprocessors, len(spans)
+        self._plan.launch(Launch(kernel, grid, _THREADS, packed), self._staged.stats, sums)
 
-    def _multiply(self, block: Region, staged: Staged) -> None:
+    def _multiply(self, block: Region) -> None:
         if self._held != block:
-            rows = staged.rows
-            record_gemm(self._plan, rows[block.rows], rows[block.columns].mT, _view(block, self._products))
+            rows, columns = map(self._staged.rows, block[:2])
+            record_gemm(self._plan, rows, columns.mT, _view(block, self._products))
             self._held = block
+
+    def _new_partials(self, count: int) -> View:
+        return self._plan.empty((count, self._table.epilogue.partial), self._table.compute)
+
+    def _kernel(self, name: str, *arguments: str | bool | DType, **options: bool) -> Kernel:
+        return self._table.epilogue_kernel("blocks.cu", name, *arguments, assumes=_ASSUMES, **options)
+
+    def _params(self, block: Region, of_rows: Any, of_columns: Any) -> Any:
+        rows, columns, _ = block
+        return params.pack(
+            table=self._table.params,
+            rows=rows,
+            columns=columns,
+            pitch=_pitch(block),
+            of_rows=of_rows,
+            of_columns=of_columns,
+        )
 
 
 def _cut(region: Region, table: Table) -> Iterator[Region]:
-    """Blocks that are as square as the region allows, since thin ones slow cuBLAS down."""
+    """Blocks of whole rows where that saves a GEMM. Else near squares, since thin ones slow cuBLAS down."""
     rows, columns, mutual = region
     items = TUNING.pairs_block_bytes // table.compute.itemsize
-    height = max(math.isqrt(items), items // _pitch(region))
-    for part in (row_parts := _parts(rows, height)):
+    height = items // _pitch(region)
+    if mutual or table.epilogue.separable or len(columns) > TUNING.pairs_max_whole_row:
+        height = max(height, math.isqrt(items))
+    row_parts = parts(rows, height)
+    for part in row_parts:
         if region.symmetric:  # only its upper blocks are made
             yield from (Region(part, other, True) for other in row_parts if other.start >= part.start)
         else:
-            yield from (Region(part, other, mutual) for other in _parts(columns, items // len(row_parts[0])))
+            yield from (Region(part, other, mutual) for other in parts(columns, items // len(row_parts[0])))
 
 
-def _parts(rows: range, most: int) -> list[range]:
-    count = ceil_div(len(rows), max(most // _ALIGNMENT, 1) * _ALIGNMENT)
-    size = round_up(ceil_div(len(rows), count), _ALIGNMENT)
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+def _grid(block: Region) -> tuple[int, int]:
+    return ceil_div(len(block.columns), _SQUARE), ceil_div(len(block.rows), _SQUARE)
 
 
-def _splits(block: Region, device: Hardware) -> int:
-    """Into how many parts each row's logits are cut, so that few rows still fill the device."""
-    blocks = ceil_div(len(block.rows) * _ALONG_ROWS.size, _THREADS)
-    if block.mutual and not block.symmetric:
-        blocks = ceil_div(len(block.columns) * _DOWN_COLUMNS.size, _THREADS)
-    filling = device.multiprocessors * TUNING.blocks_per_multiprocessor // blocks
-    return max(min(filling, len(block.columns) // TUNING.pairs_min_split_columns), 1)
+def _split_sizes(block: Region) -> list[tuple[int, int]]:
+    """For its rows, and its columns if they have other terms: how many there are, and the splits of each."""
+    across, down = _grid(block)
+    both = [(len(block.rows), across), (len(block.columns), down)]
+    return both if block.mutual and not block.symmetric else both[:1]
 
 
 def _pitch(block: Region) -> int:
-    return round_up(len(block.columns), _ALIGNMENT)
-
-
-def _shifted(rows: range, by: int) -> range:
-    return range(rows.start + by, rows.stop + by)
+    return round_up(len(block.columns), ALIGNMENT)
 
 
 def _view(block: Region, buffer: View) -> View:

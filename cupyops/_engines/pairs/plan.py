@@ -6,127 +6,196 @@ from typing import Any
 import numpy as np
 
 from ..._runtime import params
-from ..._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
+from ..._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, DType
 from ..._runtime.launch import Launch, template
 from ..._runtime.layout import PACK_BYTES, WARP, Team, ceil_div, ceil_log2
 from ..._runtime.plan import HostFloat, Plan, View
 from .problem import Gradients, Problem
-from .table import Staged, Sums, Table
+from .table import MAX_SUMS, Partials, Staged, Sums, Table, shifted
 
 TYPE_CODES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, *(np.dtype(f"{s}{n}") for n in (1, 2, 4, 8) for s in "iu"))
 _THREADS, _TOTAL_THREADS = 256, 512
-_TOTALS_BYTES = 56
-_MAX_INPUTS, _MAX_SUMS = 3, 4
+_TOTALS_BYTES = 72
+_MAX_INPUTS = 3
 
 
-def stage(plan: Plan, problem: Problem, table: Table) -> Staged:
-    """Copies the inputs into the table, rounded if it has another type, and takes their norms."""
-    rows, pitch = table.params.rows, table.params.pitch
-    staged = Staged(
-        plan.empty((rows, pitch), table.dtype),
-        plan.empty((table.stats_size,), table.compute),
-        plan.empty((rows,), INT64) if table.has_ids else None,
-    )
-    team = _team(pitch * table.dtype.itemsize // PACK_BYTES, _THREADS)
-    (scale, host_scale), (bias, host_bias) = map(_device_and_host, _padded(problem.scalars, 2))
-    ids = _padded(problem.ids)
-    packed = params.pack(
-        table=table.params,
-        team=team,
-        width=table.width,
-        normalize=problem.normalize,
-        inputs=_matrices(table, problem.inputs),
-        ids=[_operand(x) for x in ids],
-        scale=_operand(scale),
-        bias=_operand(bias),
-        scale_is_temperature=problem.scale_is_temperature,
-    )
-    assumes = [f"kStageThreads == {_THREADS}"]
-    kernel = table.kernel("stage.cu", "stage_rows", table.input_type, table.dtype, assumes=assumes)
-    blocks = max(ceil_div(rows * team.size, _THREADS), 1)  # the scalars are staged in any case
-    launch = Launch(kernel, blocks, _THREADS, packed, team.shared_bytes(_THREADS, table.compute.itemsize))
-    plan.launch(launch, *_padded(problem.inputs), *ids, scale, bias, host_scale, host_bias, *staged)
-    return staged
+class Steps:
+    """Each method records a launch or two."""
+
+    def __init__(self, plan: Plan, problem: Problem, table: Table, state: View, gradients: Gradients) -> None:
+        self._plan, self._problem, self._table = plan, problem, table
+        self._state, self._gradients = state, gradients
+        rows = table.windows[0].stop if table.streamed else table.params.rows
+        self.staged = Staged(
+            table,
+            plan.empty((rows, table.params.pitch), table.dtype),
+            plan.empty((table.stats_size,), table.compute),
+            plan.empty((rows,), INT64) if table.has_ids else None,
+        )
+        self._window: range | None = None  # the one that is staged
+        self._leveled = not table.any_descales
+
+    def stage(self, window: range) -> None:
+        """Copies the window, and the first time all rows before it, into the table, and takes their norms."""
+        if window == self._window:
+            return
+        plan, problem, table, staged = self._plan, self._problem, self._table, self.staged
+        first, self._window = self._window is None, window
+        inputs, spans = self._of_window(problem.inputs, window, others=first)
+        team = _team(table.params.pitch * table.dtype.itemsize // PACK_BYTES, _THREADS)
+        (scale, host_scale), (bias, host_bias) = map(_device_and_host, _padded(problem.scalars, 2))
+        ids = _padded(problem.ids)
+        packed = params.pack(
+            table=table.params,
+            team=team,
+            width=table.width,
+            normalize=problem.normalize,
+            inputs=_matrices(spans, inputs),
+            ids=[_operand(x) for x in ids],
+            targets=_operand(problem.targets),
+            target_rows=problem.target_rows,
+            scale=_operand(scale),
+            bias=_operand(bias),
+            scale_is_temperature=problem.scale_is_temperature,
+            first_row=0 if first else window.start,
+            with_scalars=first,
+        )
+        assumes = [f"kStageThreads == {_THREADS}"]
+        kernel = table.kernel("stage.cu", "stage_rows", table.input_type, table.dtype, assumes=assumes)
+        blocks = max(_blocks(inputs, team), 1)  # the scalars are staged in any case
+        launch = Launch(kernel, blocks, _THREADS, packed, team.shared_bytes(_THREADS, table.compute.itemsize))
+        sources = (*_padded(inputs), *ids, problem.targets, scale, bias, host_scale, host_bias)
+        plan.launch(
+            launch, *sources, staged.memory if first else staged.rows(window), staged.stats, staged.ids
+        )
+
+    def find_limits(self) -> None:
+        arguments = self.staged.memory, self.staged.stats, self._problem.max_negative_gap
+        self._for_each_row("find_limits", self._table.dtype, len(self._problem.anchors), range(0), *arguments)
+
+    def make_terms(self, partials: Partials, values: View | None) -> None:
+        problem, table, (rows, splits, memory) = self._problem, self._table, partials
+        team = _team(max(ceil_div(table.width * table.input_type.itemsize, PACK_BYTES), splits), WARP)
+        packed = params.pack(
+            table=table.params,
+            team=team,
+            rows=rows,
+            splits=splits,
+            width=table.width,
+            inputs=_matrices(table.inputs, problem.inputs),
+        )
+        assumes = [f"kTermThreads == {_THREADS}"]
+        kernel = table.epilogue_kernel(
+            "terms.cu", "make_terms", table.input_type, forward=True, assumes=assumes
+        )
+        launch = Launch(kernel, ceil_div(len(rows) * team.size, _THREADS), _THREADS, packed)
+        inputs = _padded(problem.inputs)
+        self._plan.launch(launch, *inputs, self.staged.stats, memory, self._state, values, *table.parameters)
+
+    def make_coefficients(self, rows: range) -> None:
+        """Of some rows alone, whose dlogits follow at once."""
+        self._total_terms(self._table.terms_of(rows), 0, (None, None, None), True, False)
+
+    def total(self, value: View | None, *, coefficients: bool, share_shifts: bool = False) -> None:
+        """The loss, the scalars' gradients, and with `coefficients` those of all rows."""
+        problem, table, ranks = self._problem, self._table, 0
+        if problem.reduction == "mean" and not table.epilogue.counts_all_rows and problem.anchors:
+            rows = range(table.params.rows)
+            if len(rows) > len(problem.anchors):
+                ranks = len(rows) // len(problem.anchors)
+                self._for_each_row(
+                    "count_anchors", table.compute, len(rows), rows, self.staged.stats, self.staged.ids
+                )
+        results = (value, *_padded(self._gradients.scalars, 2))
+        self._total_terms(range(table.params.terms), ranks, results, coefficients, share_shifts)
+
+    def _total_terms(
+        self, terms: range, ranks: int, results: Sequence[View | None], coefficients: bool, share_shifts: bool
+    ) -> None:
+        problem, table, team = self._problem, self._table, Team(ceil_log2(_TOTAL_THREADS))
+        grad, host_grad = _device_and_host(self._gradients.incoming)
+        packed = params.pack(
+            table=table.params,
+            team=team,
+            terms=terms,
+            mean=problem.reduction == "mean",
+            least_count=table.epilogue.empty_mean_is_zero,
+            scale_is_temperature=problem.scale_is_temperature,
+            ranks=ranks,
+            grad_per_term=problem.reduction == "none",
+            dlogits_follow=coefficients,
+            level_descales=coefficients and not self._leveled,
+            has_limits=table.has_limits,
+            share_shifts=share_shifts,
+            grad=_operand(grad),
+            dscale=_operand(results[1]),
+            dbias=_operand(results[2]),
+        )
+        self._leveled |= coefficients
+        assumes = [
+            f"kTotalThreads == {_TOTAL_THREADS}",
+            f"sizeof({template('Totals', table.compute)}) <= {_TOTALS_BYTES}",
+        ]
+        kernel = table.kernel(
+            "totals.cu", "total_terms", table.dtype, table.epilogue.coefficients, assumes=assumes
+        )
+        launch = Launch(kernel, 1, _TOTAL_THREADS, packed, team.shared_bytes(_TOTAL_THREADS, _TOTALS_BYTES))
+        self._plan.launch(launch, self._state, self.staged.stats, grad, host_grad, *results)
+
+    def finish(
+        self,
+        window: range,
+        inputs: Sequence[int],
+        sums: View,
+        places: Sequence[Sums],
+        sums_have_descale: bool,
+    ) -> None:
+        """The gradients of the window's rows, and after the last window of all others, among these inputs."""
+        problem, table, stats = self._problem, self._table, self.staged.stats
+        wanted = [x if i in inputs else None for i, x in enumerate(self._gradients.inputs)]
+        gradients, spans = self._of_window(wanted, window, others=window == table.windows[-1])
+        if not any(gradients):
+            return
+        if problem.targets and gradients[1]:
+            self._for_each_row("link_anchors", table.compute, len(problem.anchors), spans[1], stats)
+        team = _team(ceil_div(table.width * table.compute.itemsize, PACK_BYTES), _THREADS)
+        packed = params.pack(
+            table=table.params,
+            team=team,
+            width=table.width,
+            normalize=problem.normalize,
+            sums_have_descale=sums_have_descale,
+            has_targets=problem.targets is not None,
+            inputs=_matrices(table.inputs, problem.inputs),
+            gradients=_matrices(spans, gradients),
+            sums=[each or Sums(range(0), 0, 0) for each in _padded(places, MAX_SUMS)],
+        )
+        assumes = [f"kFinishThreads == {_THREADS}"]
+        kernel = table.kernel("finish.cu", "finish_gradients", table.input_type, table.dtype, assumes=assumes)
+        shared = team.shared_bytes(_THREADS, table.compute.itemsize)
+        launch = Launch(kernel, _blocks(gradients, team), _THREADS, packed, shared)
+        self._plan.launch(launch, *_padded(problem.inputs), stats, sums, *_padded(gradients))
+
+    def _of_window(
+        self, matrices: Sequence[View | None], window: range, *, others: bool
+    ) -> tuple[list[View | None], list[range]]:
+        """One for each input, and its rows in the table. Of the last, only the window."""
+        (*leading, last), (*spans, rows) = matrices, self._table.inputs
+        if last and self._table.streamed:
+            last = last[shifted(window, -rows.start)]
+        return [*(x if others else None for x in leading), last], [*spans, window]
+
+    def _for_each_row(self, name: str, dtype: DType, count: int, rows: range, *arguments: Any) -> None:
+        if count:
+            kernel = self._table.kernel(
+                "partners.cu", name, dtype, assumes=[f"kPartnerThreads == {_THREADS}"]
+            )
+            packed = params.pack(table=self._table.params, rows=rows)
+            self._plan.launch(Launch(kernel, ceil_div(count * WARP, _THREADS), _THREADS, packed), *arguments)
 
 
-def make_terms(
-    plan: Plan, problem: Problem, table: Table, stats: View, partials: View, state: View, values: View | None
-) -> None:
-    splits = partials.shape[0]
-    team = _team(max(ceil_div(table.width * table.input_type.itemsize, PACK_BYTES), splits), WARP)
-    packed = params.pack(
-        table=table.params,
-        team=team,
-        splits=splits,
-        width=table.width,
-        inputs=_matrices(table, problem.inputs),
-    )
-    assumes = [f"kTermThreads == {_THREADS}"]
-    kernel = table.epilogue_kernel("terms.cu", "make_terms", table.input_type, forward=True, assumes=assumes)
-    launch = Launch(kernel, ceil_div(table.params.terms * team.size, _THREADS), _THREADS, packed)
-    plan.launch(launch, *_padded(problem.inputs), stats, partials, state, values)
-
-
-def total_terms(
-    plan: Plan,
-    problem: Problem,
-    table: Table,
-    stats: View,
-    state: View,
-    total: View | None,
-    gradients: Gradients,
-) -> None:
-    team, dlogits_follow = Team(ceil_log2(_TOTAL_THREADS)), any(gradients.inputs)
-    (grad, host_grad), (dscale, dbias) = _device_and_host(gradients.incoming), _padded(gradients.scalars, 2)
-    packed = params.pack(
-        table=table.params,
-        team=team,
-        mean=problem.mean,
-        least_count=table.epilogue.empty_mean_is_zero,
-        scale_is_temperature=problem.scale_is_temperature,
-        dlogits_follow=dlogits_follow,
-        level_descales=dlogits_follow and table.any_descales,
-        grad=_operand(grad),
-        dscale=_operand(dscale),
-        dbias=_operand(dbias),
-    )
-    assumes = [
-        f"kTotalThreads == {_TOTAL_THREADS}",
-        f"sizeof({template('Totals', table.compute)}) <= {_TOTALS_BYTES}",
-    ]
-    kernel = table.kernel(
-        "terms.cu", "total_terms", table.dtype, table.epilogue.coefficients, assumes=assumes
-    )
-    launch = Launch(kernel, 1, _TOTAL_THREADS, packed, team.shared_bytes(_TOTAL_THREADS, _TOTALS_BYTES))
-    plan.launch(launch, state, stats, grad, host_grad, total, dscale, dbias)
-
-
-def finish(
-    plan: Plan,
-    problem: Problem,
-    table: Table,
-    stats: View,
-    sums: View,
-    places: Sequence[Sums],
-    sums_have_descale: bool,
-    gradients: Sequence[View | None],
-) -> None:
-    team = _team(ceil_div(table.width * table.compute.itemsize, PACK_BYTES), _THREADS)
-    packed = params.pack(
-        table=table.params,
-        team=team,
-        width=table.width,
-        normalize=problem.normalize,
-        sums_have_descale=sums_have_descale,
-        inputs=_matrices(table, problem.inputs),
-        gradients=_matrices(table, gradients),
-        sums=[each or Sums(range(0), 0, 0) for each in _padded(places, _MAX_SUMS)],
-    )
-    assumes = [f"kFinishThreads == {_THREADS}"]
-    kernel = table.kernel("finish.cu", "finish_gradients", table.input_type, assumes=assumes)
-    blocks = ceil_div(sum(x.shape[0] for x in gradients if x) * team.size, _THREADS)
-    launch = Launch(kernel, blocks, _THREADS, packed, team.shared_bytes(_THREADS, table.compute.itemsize))
-    plan.launch(launch, *_padded(problem.inputs), stats, sums, *_padded(gradients))
+def _blocks(matrices: Sequence[View | None], team: Team) -> int:
+    return ceil_div(sum(x.shape[0] for x in matrices if x) * team.size, _THREADS)
 
 
 def _team(members: int, most: int) -> Team:
@@ -137,7 +206,7 @@ def _padded(items: Sequence[Any], count: int = _MAX_INPUTS) -> list[Any]:
     return [*items, *[None] * (count - len(items))]
 
 
-def _device_and_host(x: View | HostFloat | None) -> tuple[View | None, HostFloat | float]:
+def _device_and_host(x: View | HostFloat | float | None) -> tuple[View | None, HostFloat | float]:
     return (x, 0.0) if isinstance(x, View) else (None, x or 0.0)
 
 
@@ -148,8 +217,8 @@ def _operand(x: View | None) -> dict[str, int]:
     return {"type": TYPE_CODES.index(x.dtype), "stride": (0, *x.layout.strides(x.shape))[-1]}
 
 
-def _matrices(table: Table, matrices: Sequence[View | None]) -> dict[str, Any]:
-    """Matrices, in which one that is None has no rows."""
+def _matrices(spans: Sequence[range], matrices: Sequence[View | None]) -> dict[str, Any]:
+    """Matrices at these rows of the table. One that is None has no rows."""
     each = [
         {
             "rows": len(rows) if x else 0,
@@ -157,6 +226,6 @@ def _matrices(table: Table, matrices: Sequence[View | None]) -> dict[str, Any]:
             "row_stride": x.layout.strides(x.shape)[0] if x else 0,
             "items": _operand(x),
         }
-        for x, rows in zip(_padded(matrices), _padded(table.inputs), strict=True)
+        for x, rows in zip(_padded(matrices), _padded(spans), strict=True)
     ]
     return {"at": each}

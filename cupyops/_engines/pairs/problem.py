@@ -7,7 +7,7 @@ from ..._runtime.layout import Shape
 from ..._runtime.plan import HostFloat, View
 
 MAX_SIZE = 2**31 - 2**16  # kernels and cuBLAS count rows and columns in 32 bits, and round up to whole tiles
-_TERM_FIELDS = 6  # of a Term, before its coefficients
+_TERM_FIELDS = 7  # of a Term, besides its coefficients
 
 
 class Epilogue(NamedTuple):
@@ -17,6 +17,9 @@ class Epilogue(NamedTuple):
     name: str
     partial: int  # the values in its Partial
     coefficients: int
+    labelled: bool = False  # its kLabelled
+    separable: bool = False  # whether a logit's dlogit is the same whatever the row's other logits are
+    counts_all_rows: bool = True  # in a mean; else only the rows that share their label with another
     empty_mean_is_zero: bool = False  # rather than NaN, where no term counts
 
     @property
@@ -30,6 +33,7 @@ class Objective(NamedTuple):
     epilogue: Epilogue
     sides_with_terms: int = 1  # 2 if each anchor's partner has a term too
     within: bool = False  # whether the rows with terms meet each other, rather than only other inputs' rows
+    streams: bool = False  # whether its second and last input may be too large to copy whole
 
     def state_shape(self, anchors: int) -> Shape:
         return self.sides_with_terms * anchors, self.epilogue.term_size
@@ -39,19 +43,25 @@ class Problem(NamedTuple):
     objective: Objective
     inputs: Sequence[View]  # up to three, each (rows, width)
     anchors: range  # the rows of the first input that have terms
-    scalars: Sequence[View | HostFloat]  # the scale, then perhaps the bias
+    scalars: Sequence[View | HostFloat | float]  # the scale, then perhaps the bias
     scale_is_temperature: bool
     normalize: bool
-    mean: bool
+    reduction: str
     precision: str
-    key_offset: int = 0  # row i of the first input has its positive at i + key_offset of the second
+    parameters: Sequence[HostFloat] = ()  # the members of the epilogue, in order
+    # The positive of the first input's row i is the second's row key_offset + i, or key_offset + targets[i].
+    key_offset: int = 0
+    targets: View | None = None
+    target_rows: int = 0  # a target outside [0, target_rows) gives NaN
     in_batch_negatives: bool = True  # else the second input's rows serve as positives alone
-    ids: Sequence[View] = ()  # of the leading inputs' rows
+    ids: Sequence[View] = ()  # of the leading inputs' rows; with targets, the first's are indexed by those
+    max_negative_gap: HostFloat | None = None  # negatives that beat the positive by more are left out
 
 
 class Gradients(NamedTuple):
     """The incoming gradient, and where the others go. None is one that is not wanted."""
 
-    incoming: View | HostFloat | None
+    incoming: View | HostFloat | float | None
     inputs: Sequence[View | None]
     scalars: Sequence[View | None]
+    later: bool  # whether a later call may resume from the state, and want any of them

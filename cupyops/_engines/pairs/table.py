@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from ..._runtime.dtypes import DType, compute_type, product_type, promote
 from ..._runtime.launch import Kernel, template
-from ..._runtime.layout import PACK_BYTES, round_up
-from ..._runtime.plan import View
+from ..._runtime.layout import PACK_BYTES, ceil_div, round_up
+from ..._runtime.plan import HostFloat, View
+from ..._runtime.tuning import TUNING
 from .problem import Epilogue, Problem
 
-_NUMBERS, _FIELDS = 6, 3  # of RowStats: those of the whole table, and a row's before its coefficients
+_NUMBERS, _FIELDS = 11, 7  # of RowStats: those of the whole table, and a row's before its coefficients
+MAX_SUMS = 4  # two regions, each in two directions
+ALIGNMENT = 8  # items: cuBLAS's fast kernels want rows on 16-byte boundaries
 
 
 class Direction(NamedTuple):
@@ -32,6 +35,11 @@ class Region(NamedTuple):
     @property
     def symmetric(self) -> bool:
         return self.mutual and self.rows == self.columns
+
+    @property
+    def with_terms(self) -> range:
+        """Where it is mutual, its columns are its rows or follow them."""
+        return range(self.rows.start, self.columns.stop) if self.mutual else self.rows
 
     def directions(self) -> list[Direction]:
         """Along its rows, then down its columns unless that is the same."""
@@ -61,8 +69,12 @@ class Table(NamedTuple):
     width: int
     inputs: tuple[range, ...]  # the rows of each
     regions: tuple[Region, ...]
+    # The last input's rows in parts, of which the device holds one at a time. As a rule there is just one.
+    windows: tuple[range, ...]
     epilogue: Epilogue
+    parameters: Sequence[HostFloat]
     has_ids: bool
+    has_limits: bool
     any_descales: bool  # whether the rows' descales may have any size, rather than one near 1
     parameter_grads: bool  # whether the forward pass finds the gradients of the scale and the bias
 
@@ -79,23 +91,50 @@ class Table(NamedTuple):
     ) -> Kernel:
         return Kernel((f"pairs/{file}",), template(name, *arguments), self.compute, assumes=tuple(assumes))
 
+    @property
+    def mask_type(self) -> str:
+        return template("Mask", self.has_ids, not self.epilogue.labelled, self.has_limits)
+
     def epilogue_type(self, forward: bool) -> str:
         return template(self.epilogue.name, self.compute, forward and self.parameter_grads)
 
     def epilogue_kernel(
-        self, file: str, name: str, *arguments: int | bool | DType, forward: bool, assumes: Sequence[str]
+        self,
+        file: str,
+        name: str,
+        *arguments: str | int | bool | DType,
+        forward: bool,
+        assumes: Sequence[str],
+        with_parameters: bool = True,
     ) -> Kernel:
-        """One whose first template argument is the epilogue."""
+        """One whose template arguments start with the epilogue, and end with its parameters' types."""
         epilogue, struct, size = self.epilogue, self.epilogue_type(forward), self.compute.itemsize
         stats = template("RowStats", self.compute)
         term = template("Term", self.compute, f"{struct}::kCoefficients")
-        sizes = (
+        facts = (
+            f"sizeof({struct}) == {max(len(self.parameters) * size, 1)}",
             f"sizeof({struct}::Partial) == {epilogue.partial * size}",
             f"sizeof({term}) == {epilogue.term_size * size}",
+            f"{struct}::kLabelled == {int(epilogue.labelled)}",
             f"{stats}::kNumbers == {_NUMBERS} && {stats}::kCoefficients == {_FIELDS}",
         )
-        kernel = self.kernel(file, name, struct, *arguments, assumes=(*assumes, *sizes))
+        types = [self.compute] * (len(self.parameters) if with_parameters else 0)
+        kernel = self.kernel(file, name, struct, *arguments, *types, assumes=(*assumes, *facts))
         return kernel._replace(files=(f"ops/{epilogue.header}", *kernel.files))
+
+    @property
+    def streamed(self) -> bool:
+        return len(self.windows) > 1
+
+    def regions_in(self, window: range) -> list[Region]:
+        """Those with logits, less the columns of the other windows."""
+        regions = [each._replace(columns=window) if self.streamed else each for each in self.regions]
+        return [each for each in regions if each.rows and each.columns]
+
+    def terms_of(self, rows: range) -> range:
+        """Of rows on one side, in a table that is not interleaved."""
+        terms, params = shifted(rows, -self.params.first_anchor), self.params
+        return terms if rows.start < params.boundary else shifted(terms, params.anchors - params.distance)
 
     def needed(self, rows: range, wanted: Sequence[int]) -> range:
         """The least range that holds those of `rows` that belong to the inputs `wanted`."""
@@ -108,9 +147,25 @@ class Table(NamedTuple):
 class Staged(NamedTuple):
     """The table on the device."""
 
-    rows: View
+    table: Table
+    memory: View  # of its rows, of which the windows' take turns
     stats: View
     ids: View | None
+
+    def rows(self, rows: range) -> View:
+        """These must lie in one window, or before the first."""
+        first, start = self.table.windows[0], rows.start
+        if self.table.streamed and start >= first.start:
+            start = first.start + (start - first.start) % len(first)
+        return self.memory[range(start, start + len(rows))]
+
+
+class Partials(NamedTuple):
+    """What the forward pass has found of the logits of `rows`: in `memory`, `splits` times over."""
+
+    rows: range
+    splits: int
+    memory: View | None
 
 
 class Sums(NamedTuple):
@@ -139,7 +194,7 @@ def arrange(problem: Problem, parameter_grads: bool) -> Table:
         spans, distance = [everything[0::2], everything[1::2]], 1
         regions = [Region(everything[2 * anchors.start : 2 * anchors.stop], everything, whole)]
     elif objective.within:
-        distance, regions = 0, [Region(everything, everything, True)]
+        distance, regions = 0, [Region(anchors, everything, whole)]
     else:
         distance = sizes[0] + problem.key_offset
         columns = everything[starts[1 if problem.in_batch_negatives else 2] :]
@@ -167,12 +222,32 @@ def arrange(problem: Problem, parameter_grads: bool) -> Table:
         dtype,
         width,
         tuple(spans),
-        tuple(region for region in regions if region.rows and region.columns),
+        tuple(regions),
+        _windows(spans[-1], params.pitch * compute_type(dtype).itemsize)
+        if objective.streams
+        else (spans[-1],),
         objective.epilogue,
+        problem.parameters,
         has_ids=bool(problem.ids),
+        has_limits=problem.max_negative_gap is not None,
         any_descales=dtype != input_type and not problem.normalize,
         parameter_grads=parameter_grads,
     )
+
+
+def _windows(rows: range, sums_row_bytes: int) -> tuple[range, ...]:
+    return tuple(parts(rows, TUNING.pairs_window_bytes // sums_row_bytes)) if rows else (rows,)
+
+
+def parts(rows: range, most: int) -> list[range]:
+    """As few as can be, and of one size but for the last."""
+    count = ceil_div(len(rows), max(most // ALIGNMENT, 1) * ALIGNMENT)
+    size = round_up(ceil_div(len(rows), count), ALIGNMENT)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def shifted(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)
 
 
 def intersection(a: range, b: range) -> range:

@@ -1,15 +1,15 @@
 """The tensor-core path: tiles of logits that never leave the chip (kernels_cu/pairs/tiles.cu)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._runtime import params
 from ..._runtime.dtypes import DType
 from ..._runtime.launch import Hardware, Launch, template
-from ..._runtime.layout import WARP, ceil_div, round_up
+from ..._runtime.layout import WARP, Shape, ceil_div, round_up
 from ..._runtime.plan import Plan, View
 from ..._runtime.tuning import TUNING
-from .table import Direction, Staged, Sums, Table, total_rows
+from .table import Direction, Partials, Staged, Sums, Table, shifted, total_rows
 
 _WARPS, _BLOCKS_PER_MULTIPROCESSOR = 4, 2
 _WIDTH_STEP, _MAX_WIDTH = 64, 256
@@ -23,15 +23,18 @@ class _TileShape(NamedTuple):
     def rows(self) -> int:
         return _WARPS * 16 * self.slabs
 
-    def shared_bytes(self, table: Table, other_has_term: bool) -> int:
+    def shared_bytes(self, table: Table, direction: Direction) -> int:
         """The size of the Mainloop's Memory."""
-        row_bytes, fields = 2 * table.params.pitch, 1 + other_has_term * table.epilogue.coefficients
-        tile = self.columns * (row_bytes + 4 * fields) + 8 * (self.columns if table.has_ids else 1)
-        return self.rows * row_bytes + 2 * round_up(tile, 128)
+        columns, row_bytes, anchors = self.columns, 2 * table.params.pitch, not direction.own_has_term
+        fields = columns * (1 + direction.other_has_term * table.epilogue.coefficients)
+        optional = ((table.has_ids, 2), (anchors, 1), (anchors and table.has_limits, 1))
+        words = fields + sum(columns * size if present else 2 for present, size in optional)
+        return self.rows * row_bytes + 2 * round_up(columns * row_bytes + 4 * words, 128)
 
 
-# By width and whether there are ids: the shapes of the forward and of the backward pass. They are the largest
-# that do not spill. Two slabs halve the reads of shared memory, which would otherwise set the speed.
+# By width, and whether the mask has ids or limits: the shapes of the forward and of the backward pass.
+# They are the largest that do not spill. Two slabs halve the reads of shared memory, which would otherwise
+# set the speed.
 _SHAPES = {
     (64, False): (_TileShape(2, 64), _TileShape(2, 64)),
     (64, True): (_TileShape(2, 48), _TileShape(2, 32)),
@@ -46,84 +49,115 @@ def widest_tile(dtype: DType, device: Hardware) -> int:
     return _MAX_WIDTH if dtype.itemsize == 2 and device.capability >= (8, 0) and TUNING.pairs_tiles else 0
 
 
+def padded(table: Table) -> Table:
+    """The table as this path wants it."""
+    return table._replace(params=table.params._replace(pitch=round_up(table.params.pitch, _WIDTH_STEP)))
+
+
 class Tiles:
     sums_have_descale = False
 
-    def __init__(self, plan: Plan, table: Table) -> None:
-        pitch = round_up(table.params.pitch, _WIDTH_STEP)
-        self._plan, self.table = plan, table._replace(params=table.params._replace(pitch=pitch))
-        self._shapes = _SHAPES.get((pitch, table.has_ids), _WIDE_SHAPES)
-        self._directions = [each for region in table.regions for each in region.directions()]
+    def __init__(self, plan: Plan, staged: Staged) -> None:
+        self._plan, self._staged, self._table = plan, staged, staged.table
+        key = (self._table.params.pitch, self._table.has_ids or self._table.has_limits)
+        self._shapes = _SHAPES.get(key, _WIDE_SHAPES)
+        self._results: dict[Hashable, View] = {}  # which the windows share
 
-    def forward(self, staged: Staged) -> View:
-        """Gives each term's Partial, once for each split."""
-        table, size = self.table, self.table.epilogue.partial
-        with_terms = [each._replace(other_has_term=False) for each in self._directions if each.own_has_term]
-        launches = [self._launch(each, size, 0, forward=True) for each in with_terms]
-        # The two directions of a loss have the same sizes, and so the same number of splits.
-        splits = launches[0][1] if launches else 0
-        partials = self._plan.empty((splits, table.params.terms, size), table.compute)
-        for launch, _ in launches:
-            self._plan.launch(launch, *staged, partials)
-        return partials
+    def forward(self, window: range) -> Iterator[Partials]:
+        """Absorbs the window's logits, and yields the rows that have no more."""
+        table, size = self._table, self._table.epilogue.partial
+        for region, largest in zip(table.regions_in(window), table.regions_in(table.windows[0]), strict=True):
+            # The two directions of a mutual region have the same sizes, and so the same number of splits.
+            rows, splits = region.with_terms, self._splits(largest.directions()[0], size, forward=True)
+            partials = self._result(rows, (splits * len(rows), size))
+            for direction in region.directions():
+                if direction.own_has_term:
+                    own = partials[shifted(direction.own, -rows.start)]
+                    self._launch(direction, own, splits, len(rows), window == table.windows[0], forward=True)
+            if window == table.windows[-1]:
+                yield Partials(rows, splits, partials)
 
     def backward(
-        self, staged: Staged, wanted: Sequence[int]
+        self, window: range, wanted: Sequence[int]
     ) -> Iterator[tuple[Sequence[int], View, list[Sums]]]:
         """Sums dlogits times rows for the inputs `wanted`. Yields some of them with their sums, in turns."""
-        table, pitch = self.table, self.table.params.pitch
-        launches, places = self._backward_launches(wanted)
+        table, pitch = self._table, self._table.params.pitch
+        largest: list[Sums] = []
+        for direction in self._directions(table.windows[0], wanted):
+            largest.append(
+                Sums(direction.own, self._splits(direction, pitch, forward=False), total_rows(largest))
+            )
         # Tiles share no work between inputs, so large ones take turns with the memory for their sums.
-        large = total_rows(places) * pitch * table.compute.itemsize > TUNING.pairs_splits_bytes
+        large = total_rows(largest) * pitch * table.compute.itemsize > TUNING.pairs_splits_bytes
         if large and len(wanted) > 1 and not table.params.interleaved:
             for each in wanted:
-                yield from self.backward(staged, [each])
+                yield from self.backward(window, [each])
             return
-        sums = self._plan.empty((total_rows(places), pitch), table.compute)
-        for launch in launches:
-            self._plan.launch(launch, *staged, sums)
+        sums, places = self._result(tuple(wanted), (total_rows(largest), pitch)), []
+        for direction, (_, splits, start) in zip(self._directions(window, wanted), largest, strict=True):
+            own = direction.own
+            fresh = window in (table.windows[0], own)
+            self._launch(direction, sums[range(start, sums.shape[0])], splits, len(own), fresh, forward=False)
+            places.append(Sums(own, splits, start))
         yield wanted, sums, places
 
-    def _backward_launches(self, wanted: Sequence[int]) -> tuple[list[Launch], list[Sums]]:
-        launches: list[Launch] = []
-        places: list[Sums] = []
-        for direction in self._directions:
-            if own := self.table.needed(direction.own, wanted):
-                start, pitch = total_rows(places), self.table.params.pitch
-                launch, splits = self._launch(direction._replace(own=own), pitch, start, forward=False)
-                launches.append(launch)
-                places.append(Sums(own, splits, start))
-        return launches, places
+    def _directions(self, window: range, wanted: Sequence[int]) -> Iterator[Direction]:
+        for region in self._table.regions_in(window):
+            for direction in region.directions():
+                if own := self._table.needed(direction.own, wanted):
+                    yield direction._replace(own=own)
 
-    def _launch(self, direction: Direction, results: int, start: int, *, forward: bool) -> tuple[Launch, int]:
-        """A launch that leaves `results` floats for each own row and split, and its splits."""
-        table, device, shape = self.table, self._plan.hardware, self._shapes[not forward]
-        own, other, own_has_term, other_has_term = direction
-        shared = shape.shared_bytes(table, other_has_term)
-        slots = device.multiprocessors * min(device.shared_bytes // shared, _BLOCKS_PER_MULTIPROCESSOR)
-        blocks, tiles = ceil_div(len(own), shape.rows), ceil_div(len(other), shape.columns)
+    def _result(self, key: Hashable, shape: Shape) -> View:
+        return self._results.setdefault(key, self._plan.empty(shape, self._table.compute))
+
+    def _splits(self, direction: Direction, results: int, *, forward: bool) -> int:
+        """For a launch that leaves `results` floats for each own row and split."""
+        device, shape = self._plan.hardware, self._shapes[not forward]
+        resident = device.shared_bytes // shape.shared_bytes(self._table, direction)
+        slots = device.multiprocessors * min(resident, _BLOCKS_PER_MULTIPROCESSOR)
+        blocks = ceil_div(len(direction.own), shape.rows)
+        tiles = ceil_div(len(direction.other), shape.columns)
 
         def duration(splits: int) -> int:
             waves = ceil_div(blocks * splits, slots)
             return waves * (ceil_div(tiles, splits) + TUNING.pairs_split_cost_in_tiles)
 
-        most = min(tiles, slots, TUNING.pairs_splits_bytes // (4 * results * len(own)))
-        per_split = ceil_div(tiles, min(range(1, max(most, 1) + 1), key=duration))
-        splits = ceil_div(tiles, per_split)
+        most = min(tiles, slots, TUNING.pairs_splits_bytes // (4 * results * len(direction.own)))
+        return ceil_div(tiles, ceil_div(tiles, min(range(1, max(most, 1) + 1), key=duration)))
 
-        variant = (table.dtype, table.params.pitch, *shape, table.has_ids)
-        mainloop = template("MaskedLoop", table.epilogue_type(forward), *variant, other_has_term)
+    def _launch(
+        self,
+        direction: Direction,
+        results: View,
+        splits: int,
+        split_stride: int,
+        fresh: bool,
+        *,
+        forward: bool,
+    ) -> None:
+        table, staged, shape = self._table, self._staged, self._shapes[not forward]
+        if forward:
+            direction = direction._replace(other_has_term=False)
+        own, other, *has_terms = direction
+        shared = shape.shared_bytes(table, direction)
+        variant = (table.mask_type, table.dtype, table.params.pitch, *shape)
+        loop = template("MaskedLoop", table.epilogue_type(forward), *variant, *has_terms)
         kernel = table.epilogue_kernel(
             "tiles.cu",
-            *(
-                ("tiles_forward", *variant)
-                if forward
-                else ("tiles_backward", *variant, own_has_term, other_has_term)
-            ),
+            "tiles_forward" if forward else "tiles_backward",
+            *variant,
+            *(() if forward else has_terms),
             forward=forward,
-            assumes=(f"kTileWarps == {_WARPS}", f"sizeof({mainloop}::Memory) == {shared}"),
+            assumes=(f"kTileWarps == {_WARPS}", f"sizeof({loop}::Loop::Memory) == {shared}"),
         )
         packed = params.pack(
-            table=table.params, own=own, other=other, per_split=per_split * shape.columns, start=start
+            table=table.params,
+            own=own,
+            other=other,
+            per_split=round_up(ceil_div(len(other), splits), shape.columns),
+            split_stride=split_stride,
+            fresh=fresh,
         )
-        return Launch(kernel, (blocks, splits), _WARPS * WARP, packed, shared), splits
+        launch = Launch(kernel, (ceil_div(len(own), shape.rows), splits), _WARPS * WARP, packed, shared)
+        rows = staged.rows(own), staged.rows(other)
+        self._plan.launch(launch, *rows, staged.stats, staged.ids, results, *table.parameters)

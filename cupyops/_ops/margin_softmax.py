@@ -1,0 +1,95 @@
+"""ArcFace and CosFace, in memory that does not grow with the number of classes."""
+
+import math
+from typing import Annotated, Any, TypeAlias
+
+import cupy
+
+from .._engines.pairs import Epilogue, Objective
+from .._runtime.call import Array, Call, Operand, Real
+from .._runtime.tuning import TUNING
+from .arguments import Finite, Integers, Positive, Precision, Reduction, within
+from .declaration import Arguments
+from .pairwise import PairsLoss
+
+_Radians: TypeAlias = Annotated[Real, within(0, math.pi)]
+
+
+class _MarginSoftmax(PairsLoss):
+    def check(self, call: Call, args: Arguments) -> None:
+        super().check(call, args)
+        call.shape("labels", args.labels.shape, args.z.shape[:1])
+
+    def may_go_ahead(self, named: dict[str, Any]) -> bool:
+        """Not if the weights' unrounded gradient would be larger than a window's."""
+        return super().may_go_ahead(named) and bool(
+            4 * math.prod(named["weight"].shape) <= TUNING.pairs_window_bytes
+        )
+
+    def problem(self, args: Arguments, first_key: int) -> dict[str, Any]:
+        m = args.arc_margin
+        return {
+            "scalars": [args.scale],
+            "parameters": [m.then(math.cos), m.then(math.sin), m, args.cos_margin],
+            "targets": args.labels,
+            "target_rows": args.weight.shape[0],
+        }
+
+
+_EPILOGUE = Epilogue(
+    "margin_softmax.cuh", "MarginSoftmax", partial=3, coefficients=2, empty_mean_is_zero=True
+)
+MARGIN_SOFTMAX = _MarginSoftmax(Objective(_EPILOGUE, streams=True), ("z", "weight"))
+
+
+@MARGIN_SOFTMAX.declares
+def margin_softmax_loss(
+    z: Array,
+    weight: Array,
+    labels: Integers,
+    *,
+    scale: Positive = 64.0,
+    arc_margin: _Radians = 0.5,
+    cos_margin: Finite = 0.0,
+    reduction: Reduction = "mean",
+    precision: Precision = "highest",
+) -> cupy.ndarray:
+    """The cross-entropy of scale · cos θ over the classes, with margins on the label's angle and cosine.
+
+    With m = arc_margin, the label's cos θ becomes cos(θ + m) − cos_margin, or where θ > π − m,
+    cos θ − m sin m − cos_margin. The defaults are ArcFace; arc_margin=0, cos_margin=0.35 is CosFace.
+
+    Args:
+        z: (N, D) embeddings.
+        weight: (classes, D). Only the directions of its rows matter, as of z's.
+        labels: (N,) integers. One outside [0, classes) gives NaN in its term.
+        arc_margin: in radians.
+
+    Returns:
+        A scalar, or (N,) for reduction="none": float32, or float64 for float64. The mean of no rows is 0.
+
+    >>> z, weight = cupy.asarray([[1.0, 0.0]]), cupy.asarray([[2.0, 0.0], [0.0, 3.0]])
+    >>> round(float(cupyops.margin_softmax_loss(z, weight, cupy.asarray([0]), scale=2.0)), 4)
+    0.1595
+
+    Deng et al., "ArcFace", 2019; Wang et al., "CosFace", 2018.
+    """
+    return MARGIN_SOFTMAX.forward(z, weight, labels, scale, arc_margin, cos_margin, reduction, precision)
+
+
+def margin_softmax_loss_backward(
+    grad: Operand,
+    z: Array,
+    weight: Array,
+    labels: Integers,
+    *,
+    scale: Positive = 64.0,
+    arc_margin: _Radians = 0.5,
+    cos_margin: Finite = 0.0,
+    reduction: Reduction = "mean",
+    precision: Precision = "highest",
+) -> tuple[cupy.ndarray, ...]:
+    """The gradients of `margin_softmax_loss` with respect to z and weight. They are finite at θ = 0."""
+    return MARGIN_SOFTMAX.backward(
+        grad, z, weight, labels, scale, arc_margin, cos_margin, reduction, precision
+    )

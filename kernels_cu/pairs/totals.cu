@@ -1,0 +1,137 @@
+// Between the passes. One block sums the terms, and leaves in the row stats the coefficients from which the
+// backward pass makes its dlogits.
+#include "pairs/epilogue.cuh"
+#include "pairs/operands.cuh"
+
+namespace cupyops {
+
+constexpr int kTotalThreads = 512, kLoadsInFlight = 4;
+
+struct TotalParams {
+  Table table;
+  Team team;  // the whole block
+  Range terms;
+  i64 mean, least_count, scale_is_temperature;
+  i64 ranks;           // if not 0, a mean divides by the count of all ranks over this
+  i64 grad_per_term;   // rather than that of a scalar loss
+  i64 dlogits_follow;  // whether the gradient of any rows is wanted
+  i64 level_descales;  // see `side_descales` in table.cuh
+  i64 has_limits;
+  i64 share_shifts;  // if their range allows it
+  Operand grad, dscale, dbias;
+};
+
+template <class C>
+struct Totals {
+  enum { kBound, kFirstDescale, kSecondDescale, kShift, kMinusShift, kMaxima };
+
+  Values<double, 4> sums;  // of the terms' value, counted, dscale and dbias
+  Values<C, kMaxima> maxima;
+
+  __device__ void raise(int which, C x) { maxima[which] = fmax(maxima[which], x); }
+
+  __device__ static Totals merge(Totals a, const Totals& b) {
+    a.sums = a.sums + b.sums;
+#pragma unroll
+    for (int i = 0; i < kMaxima; ++i) a.raise(i, b.maxima[i]);
+    return a;
+  }
+};
+
+// Calls use(i, items[i]) for this thread's share. Several loads are in flight, or a lone block would wait.
+template <class Item, class Use>
+__device__ __forceinline__ void for_own_items(const Item* items, Range range, const Use& use) {
+  constexpr int N = sizeof(Item) > 64 ? kLoadsInFlight / 2 : kLoadsInFlight;
+  const int end = range.end;
+  for (int first = range.first + threadIdx.x; first < end; first += N * kTotalThreads) {
+    Item loaded[N];
+#pragma unroll
+    for (int k = 0; k < N; ++k) loaded[k] = items[min(first + k * kTotalThreads, end - 1)];
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      if (const int i = first + k * kTotalThreads; i < end) use(i, loaded[k]);
+    }
+  }
+}
+
+// c 2^(x - s) = (c 2^(top - s)) 2^(x - top), for the largest shift `top`. Within this spread of the shifts,
+// what the last factor flushes to zero is below 2^-46 of its row's largest dlogit.
+constexpr float kMaxShiftSpread = 80;
+
+// `grad` and each of the three results may be null. T is the table's type.
+template <class T, int Coefficients, class C = Compute<T>>
+__global__ void __launch_bounds__(kTotalThreads)
+    total_terms(const __grid_constant__ TotalParams params, const Term<C, Coefficients>* __restrict__ terms,
+                RowStats<C> stats, void* grad, C host_grad, C* value, void* dscale, void* dbias) {
+  const Table& table = params.table;
+  const auto incoming = [&](int i) { return grad ? params.grad.read<C>(grad, i) : host_grad; };
+  const auto term_grad = [&](int i) { return params.grad_per_term ? incoming(i) : 1; };
+  const Range leveled{0, kSame<T, f16> && params.level_descales ? table.rows : 0};
+  C* const descales = &stats.at(table, stats.kDescale, 0);
+  const C earlier_boost = stats->boost;
+
+  Totals<C> totals{{}, {0, 0, 0, -infinity<C>(), -infinity<C>()}};
+  for_own_items(terms, params.terms, [&](int i, const auto& term) {
+    const C g = term_grad(i);
+    totals.sums = totals.sums + Values<double, 4>{term.value, term.counted, g * term.dscale, g * term.dbias};
+    totals.raise(totals.kBound, fabs(g) * term.bound);
+#pragma unroll
+    for (int k = 0; kHalf<T> && term.is_shift(k); k += 2) {
+      totals.raise(totals.kShift, term.coefficients[k]);
+      if (term.coefficients[k + 1] != 0) totals.raise(totals.kMinusShift, -term.coefficients[k]);
+    }
+  });
+  for_own_items(descales, leveled, [&](int row, C descale) {
+    totals.raise(totals.kFirstDescale, table.side(row) ? 0 : descale);
+    totals.raise(totals.kSecondDescale, table.side(row) ? descale : 0);
+  });
+  totals = params.team.reduce(totals, Totals<C>::merge);
+
+  if (threadIdx.x == 0) {
+    const double counted = params.ranks ? stats->counted : totals.sums[1], ranks = max(params.ranks, 1ll);
+    const double divisor = params.mean ? fmax(counted, double(params.least_count)) / ranks : 1;
+    const double share = divisor > 0 ? 1 / divisor : 1;
+    const double scale = stats->scale, chain = params.scale_is_temperature ? -scale * scale : 1;
+    const C g = params.grad_per_term ? 1 : incoming(0);
+    if (value) *value = totals.sums[0] / divisor;
+    if (dscale) params.dscale.write(dscale, 0, C(totals.sums[2] * share * chain) * g);
+    if (dbias) params.dbias.write(dbias, 0, C(totals.sums[3] * share) * g);
+    stats->gradient_factor = scale * share, stats->incoming = g;
+  }
+  if (!params.dlogits_follow) return;
+
+  const C bound = totals.maxima[totals.kBound], top = totals.maxima[totals.kShift];
+  const C boost = kSame<T, f16> ? binade(fmin(kHalfDlogitBound / bound, earlier_boost)) : 1;
+  const bool shared = kHalf<T> && params.share_shifts && bound * boost <= C(0x1p44) &&
+                      top + totals.maxima[totals.kMinusShift] <= kMaxShiftSpread;
+  C first = totals.maxima[totals.kFirstDescale], second = totals.maxima[totals.kSecondDescale];
+  if (first == 0) first = 1;
+  if (second == 0) second = first;
+  if (threadIdx.x == 0) {
+    stats->boost = boost, stats->rescale = boost / earlier_boost, stats->shared_shifts = shared;
+    stats->side_descales[0] *= first, stats->side_descales[1] *= second;
+    stats->scale_log2 = stats->scale_log2 * first * second;
+  }
+  for_own_items(descales, leveled, [&](int row, C descale) {
+    descales[row] = descale / (table.side(row) ? second : first);
+    if (params.has_limits && row < table.anchors) {
+      C& limit = stats.at(table, stats.kLimit, row);
+      limit = limit / first / second;
+    }
+  });
+  for_own_items(terms, params.terms, [&](int i, const auto& term) {
+    const int row = table.row_of(i);
+    const C g = term_grad(i);
+    stats.at(table, stats.kDpositive, row) = g * term.dpositive;
+    stats.at(table, stats.kCopyDlogit, row) = g * term.copy_dlogit;
+#pragma unroll
+    for (int k = 0; k < Coefficients; ++k) {
+      C x = term.coefficients[k] * (term.is_shift(k) ? 1 : g * boost);
+      if (shared && term.is_shift(k)) x = top;
+      if (shared && k % 2 == 1 && x != 0) x *= exp2(top - term.coefficients[k - k % 2]);
+      stats.at(table, stats.kCoefficients + k, row) = x;
+    }
+  });
+}
+
+}  // namespace cupyops
