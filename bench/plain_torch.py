@@ -1,5 +1,7 @@
 """The torch peers: each workload as it is usually written, for eager mode and torch.compile alike."""
 
+import math
+
 import torch
 from torch.nn import functional as F
 
@@ -87,8 +89,14 @@ def nt_xent_in_chunks(z1, z2, temperature):
     return value, *torch.autograd.grad(z, (z1, z2), leaf.grad)
 
 
-def info_nce_loss(query, key, temperature, negatives=None, in_batch_negatives=True):
-    """The negatives are either the other keys, or as in MoCo the rows of `negatives`."""
+def info_nce_loss(
+    query, key, temperature, negatives=None, in_batch_negatives=True, targets=None, max_negative_gap=None
+):
+    """The negatives are the other keys, as in MoCo the rows of `negatives`, or with `targets` both."""
+    if targets is not None:
+        s = F.normalize(query) @ F.normalize(torch.cat([key, negatives])).T
+        false = (s > s.gather(1, targets[:, None]) + max_negative_gap).scatter(1, targets[:, None], False)
+        return F.cross_entropy(s.masked_fill(false, -torch.inf) / temperature, targets)
     if in_batch_negatives:
         logits = F.normalize(query) / temperature @ F.normalize(key).T
         return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
@@ -107,6 +115,23 @@ def siglip_loss(image, text, logit_scale, logit_bias):
     logits = logit_scale * F.normalize(image) @ F.normalize(text).T + logit_bias
     signs = 2 * torch.eye(len(logits), dtype=logits.dtype, device=logits.device) - 1
     return -F.logsigmoid(signs * logits).sum() / len(logits)
+
+
+def margin_softmax_loss(z, weight, labels, scale=64.0, arc_margin=0.5):
+    """Only the labels' cosines go through the margin, as in InsightFace."""
+    cosines = F.linear(F.normalize(z), F.normalize(weight))
+    own = cosines.gather(1, labels[:, None])
+    lowered = own * math.cos(arc_margin) - (1 - own * own).sqrt() * math.sin(arc_margin)
+    return F.cross_entropy(scale * cosines.scatter(1, labels[:, None], lowered.to(own.dtype)), labels)
+
+
+def multi_similarity_loss(z, labels, alpha=2.0, beta=50.0, base=0.5):
+    def soft_maximum(logits, kept):
+        return F.softplus(logits.masked_fill(~kept, -1e4).logsumexp(1))
+
+    z, same = F.normalize(z), labels[:, None] == labels
+    s, others = z @ z.T - base, ~torch.eye(len(z), dtype=torch.bool, device=z.device)
+    return (soft_maximum(-alpha * s, same & others) / alpha + soft_maximum(beta * s, ~same) / beta).mean()
 
 
 def _standardised(*views):

@@ -52,6 +52,23 @@ def moco(rows, width):
     return {**pairs("query", "key")(min(rows // 2, 256), width), "negatives": randn(rows, width)}
 
 
+def mined(rows, width):
+    """Each key is the positive of two queries, and comes with seven hard negatives."""
+    targets, key = torch.arange(rows) // 2, randn(rows // 2, width)
+    queries = {"query": key[targets] + 2 * randn(rows, width), "targets": targets}
+    return {**queries, "key": key, "negatives": key.repeat(7, 1) + 2 * randn(7 * len(key), width)}
+
+
+def classes(rows, width):
+    batch = min(rows // 2, 512)
+    return {"z": randn(batch, width), "weight": randn(rows, width), "labels": torch.randint(rows, (batch,))}
+
+
+def four_of_a_class(rows, width):
+    labels = torch.arange(rows) // 4
+    return {"z": randn(rows, width)[labels] + randn(rows, width), "labels": labels}
+
+
 def labelled_pairs(rows, width):
     return {**dense("x1", "x2")(rows, width), "target": 2 * torch.randint(2, (rows,)) - 1}
 
@@ -203,6 +220,14 @@ STEP_LOSSES = {
         {},
         ("image", "text", "logit_scale", "logit_bias"),
     ),
+    "mined": (
+        "info_nce_loss",
+        mined,
+        {"temperature": 0.05, "max_negative_gap": 0.1},
+        ("query", "key", "negatives"),
+    ),
+    "arcface": ("margin_softmax_loss", classes, {}, ("z", "weight")),
+    "multi_similarity": ("multi_similarity_loss", four_of_a_class, {}, ("z",)),
     "triplet": ("triplet_margin_loss", dense(*TRIPLET), {}, TRIPLET),
     "byol": ("byol_loss", pairs("prediction", "target"), {}, ("prediction",)),
 }
@@ -242,12 +267,15 @@ AUTOCAST_WORKLOADS = [
     autocast_step("byol", (512, 256), faster(1, EAGER)),
     autocast_step("nt_xent", (1024, 128), faster(1, EAGER)),
     autocast_step("info_nce", (1024, 768), faster(1, EAGER)),
+    autocast_step("mined", (1024, 768), faster(1, EAGER)),
+    autocast_step("multi_similarity", (1024, 512), faster(1, EAGER)),
     autocast_step("nt_xent", (4096, 128), faster(2, EAGER, COMPILED)),
     autocast_step("clip", (4096, 512), faster(2, EAGER)),
     autocast_step("nt_xent", (16384, 128), faster(2, EAGER, COMPILED)),
     autocast_step("info_nce", (16384, 1024), *large_and_wide(5)),
     autocast_step("siglip", (16384, 1152), *large_and_wide(5)),
     autocast_step("clip", (32768, 768), *large_and_wide(10)),
+    autocast_step("arcface", (1_000_000, 512), faster(2, EAGER), faster(1, COMPILED)),
 ]
 HOST_WORKLOADS = [
     host_step("nt_xent", 128, "highest"),

@@ -57,7 +57,6 @@ for step in range(options.steps):
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    # Only now, because the backward pass reads the queue.
     position = ops.enqueue(queue, key, position, group=dist.group.WORLD)
     ops.ema_update(target=target, online=online, momentum=0.95)
     if dist.get_rank() == 0 and (step % 50 == 0 or step == options.steps - 1):

@@ -1,7 +1,10 @@
 """The manual is true: its examples run, its links resolve, and it lists every public name."""
 
+import doctest
 import re
 
+import cupy
+import numpy as np
 import pytest
 
 import cupyops as ops
@@ -36,3 +39,10 @@ def test_links_resolve(page):
 def test_the_api_page_has_every_public_name():
     code = " ".join(re.findall("`([^`\n]+)`", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
     assert set(ops.__all__) - set(re.findall(r"\w+", code)) == set()
+
+
+@pytest.mark.parametrize("name", [name for name in ops.__all__ if ">>>" in getattr(ops, name).__doc__])
+def test_docstring_examples_print_what_they_say(name):
+    scope = {"cupy": cupy, "np": np, "cupyops": ops}
+    example = doctest.DocTestParser().get_doctest(getattr(ops, name).__doc__, scope, name, None, 0)
+    assert not doctest.DocTestRunner().run(example).failed

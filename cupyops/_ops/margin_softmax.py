@@ -1,4 +1,4 @@
-"""ArcFace and CosFace, in memory that does not grow with the number of classes."""
+"""ArcFace and CosFace, with no whole copy of the class weights and no matrix of logits."""
 
 import math
 from typing import Annotated, Any, TypeAlias

@@ -67,9 +67,8 @@ class Binding:
         if run.task.ahead:
             return _ahead.apply((op, run, slots, values, name), *differentiable)[0]
         if any(values[i] is not None for i in self._overwritable):
-            self._copy_overwritable(values, torch.clone)
+            run, slots = on_stream(run.device_index, self._find_for_copies, run.task, values)
             differentiable = [values[i] for i in self._differentiable]
-            run, slots = _passes.find(op, run.task, (*values, None, None))
         value: Tensor = _apply((self, run, slots, values, name), *differentiable)
         return value
 
@@ -106,6 +105,10 @@ class Binding:
         for i in self._overwritable:
             if values[i] is not None:
                 values[i] = copy(values[i])
+
+    def _find_for_copies(self, task: Task, values: list[Any]) -> tuple[_passes.Pass | None, list[Any]]:
+        self._copy_overwritable(values, torch.clone)
+        return _passes.find(self.op, task, (*values, None, None))
 
     def _checked_and_gathered(self, values: Sequence[Any], group: Any, local: tuple[str, ...]) -> list[Any]:
         """The values, detached where the op has no gradient for them."""

@@ -29,7 +29,7 @@ _info_nce_loss = Binding(
 )
 _clip_loss = Binding(contrastive.CLIP, added=_ADDED)
 _siglip_loss = Binding(contrastive.SIGLIP, added=_ADDED)
-_supcon_loss = Binding(contrastive.SUPCON, added=(*_ADDED, "gathered_z", "gathered_labels", "group"))
+_supcon_loss = Binding(contrastive.SUPCON, added=(*_ADDED, "gathered_z", "gathered_labels"))
 
 
 def nt_xent_loss(

@@ -28,7 +28,7 @@ struct Mask {
   template <class C>
   __device__ static MaskRow<C> read(const Table& table, RowStats<C> stats, const i64* ids, int row) {
     return {row, stats.partner(table, row), Ids ? ids[row] : 0, stats.at(table, stats.kDescale, row),
-            Limits ? stats.at(table, stats.kLimit, row) : 0};
+            Limits && row < int(table.anchors) ? stats.at(table, stats.kLimit, row) : 0};
   }
 
   // Neither an anchor's positive nor the anchor itself is a negative. Few tiles hold such a pair.

@@ -23,6 +23,7 @@ struct Table {
   i64 boundary, distance;
   i64 first_anchor, anchors;
   i64 rows_with_ids;  // they come first
+  i64 terms_end;      // no row from here on has a term
 
   __device__ bool on_second_side(int row) const { return interleaved ? row & 1 : row >= int(boundary); }
   // Every logit joins side 0 to side 1, unless all rows are on side 0.
@@ -69,6 +70,7 @@ struct TableStats {
 };
 
 // What one kernel leaves for the next: the TableStats, then an array for each field of the rows.
+// The fields from kNextAnchor on are those of terms, so a million classes cost three words each.
 template <class C>
 struct RowStats {
   static constexpr int kNumbers = sizeof(TableStats<C>) / sizeof(C);
@@ -79,7 +81,8 @@ struct RowStats {
   __device__ TableStats<C>* operator->() const { return reinterpret_cast<TableStats<C>*>(memory); }
 
   __device__ C& at(const Table& table, int field, int row) const {
-    return memory[kNumbers + field * table.rows + row];
+    const int of_all = min(field, int(kNextAnchor));
+    return memory[kNumbers + of_all * table.rows + (field - of_all) * table.terms_end + row];
   }
   // The positive of a row with a term. Of any other row, an anchor whose positive it is. Perhaps kNoRow.
   __device__ int& partner(const Table& table, int row) const { return index(table, kPartner, row); }

@@ -56,7 +56,8 @@ class Case(NamedTuple):
     def verify(self, value, gradients, wrt, grad=1.0, held_to=None, element_slack=1.0, slack=None):
         """To the bounds of the type `held_to`, or of each result's own. They loosen below t = 0.07."""
         arguments = self.arguments
-        scale = np.abs(arguments.get("logit_scale", 1 / np.float64(arguments.get("temperature", 1)))).item()
+        scales = [arguments[name] for name in ("logit_scale", "scale", "beta") if name in arguments]
+        scale = np.abs(scales[0] if scales else 1 / np.float64(arguments.get("temperature", 1))).item()
         limits = {"slack": slack or max(1, 0.07 * scale), "held_to": held_to}
         expected_value, expected_gradients = self.expected(wrt, grad)
         accuracy.loss_value(value, expected_value, **limits)
@@ -87,6 +88,10 @@ def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):
     softmax = {"temperature": temperature}
     more_keys = {"query": a, "key": np.concatenate([c[:spare], b]), "key_offset": spare, **softmax}
     towers = {"image": a, "text": b, "logit_scale": 1 / temperature}
+    labelled = {"z": np.concatenate([a, b]), "labels": np.tile(ids[:rows], 2)}
+    # The later rows of `a` repeat earlier targets, so that some rows of `b` are nobody's.
+    targets = np.arange(rows) % (rows - rows // 3)
+    aimed = {"key": b, "targets": targets, "negatives": d, "key_ids": ids[:rows], "max_negative_gap": 0.15}
     return {
         "nt_xent": Case(ops.nt_xent_loss, {"z1": a, "z2": b, **softmax}),
         "info_nce": Case(ops.info_nce_loss, more_keys),
@@ -97,22 +102,31 @@ def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):
         "retrieval": Case(ops.info_nce_loss, {**more_keys, "negatives": d, "key_ids": ids}),
         "clip": Case(ops.clip_loss, towers),
         "siglip": Case(ops.siglip_loss, {**towers, "logit_bias": -0.75 / temperature}),
-        "supcon": Case(
-            ops.supcon_loss, {"z": np.concatenate([a, b]), "labels": np.tile(ids[:rows], 2), **softmax}
+        "supcon": Case(ops.supcon_loss, {**labelled, **softmax}),
+        "mined": Case(ops.info_nce_loss, {"query": a, **aimed, **softmax}),
+        "arcface": Case(
+            ops.margin_softmax_loss,
+            {"z": a, "weight": np.concatenate([b, queue]), "labels": targets, "scale": 1 / temperature},
         ),
+        "multi_similarity": Case(ops.multi_similarity_loss, {**labelled, "beta": min(2 / temperature, 100)}),
     }[form]
 
 
 FORMS = ("nt_xent", "info_nce", "moco", "retrieval", "clip", "siglip", "supcon")
+ALL_FORMS = (*FORMS, "mined", "arcface", "multi_similarity")
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
 PATHS = {
     # 40 rows a side in float32, and each row's logits take several splits
     "blocks": {"pairs_tiles": False, "pairs_block_bytes": 6400, "pairs_max_whole_row": 0},
+    "strips": {"pairs_tiles": False, "pairs_block_bytes": 25600},  # of whole rows, where the loss allows it
     "large_blocks": {"pairs_tiles": False},
     "tiles": {"pairs_tiles": True, "pairs_splits_bytes": 0},
     "split_tiles": {"pairs_tiles": True},
+    # At a width of 72, about 40 classes at a time
+    "windowed_blocks": {"pairs_tiles": False, "pairs_block_bytes": 3200, "pairs_window_bytes": 12000},
+    "windowed_tiles": {"pairs_tiles": True, "pairs_window_bytes": 22000},
 }
 
 
@@ -126,11 +140,11 @@ def each_form_type_and_path(usual, forms=FORMS, paths=("blocks", "tiles")):
     cases = [
         pytest.param(*case, id="-".join(map(str, case)), marks=() if usual(*case) else pytest.mark.full)
         for case in itertools.product(forms, FLOATS, paths)
-        if case[1].itemsize == 2 or "blocks" in case[2]
+        if case[1].itemsize == 2 or "tiles" not in case[2]
     ]
     return pytest.mark.parametrize(("form", "dtype", "path"), cases)
 
 
 def main_types(form, dtype, path):
     """Each path in one type."""
-    return dtype == (float32 if "blocks" in path else bfloat16)
+    return dtype == (bfloat16 if "tiles" in path else float32)

@@ -7,7 +7,7 @@ import pytest
 import cupyops as ops
 import cupysim
 from tests import accuracy
-from tests.contrastive.cases import Case, each_form_type_and_path, main_types, make, on
+from tests.contrastive.cases import ALL_FORMS, Case, each_form_type_and_path, main_types, make, on
 from tests.support import bfloat16, device, float16, float32, float64, host, rounded, widened
 
 LOSS_SCALE = 1024.0
@@ -17,7 +17,7 @@ def main_or_nt_xent(form, dtype, path):
     return main_types(form, dtype, path) or form == "nt_xent"
 
 
-@each_form_type_and_path(main_or_nt_xent, paths=("blocks", "tiles", "split_tiles"))
+@each_form_type_and_path(main_or_nt_xent, ALL_FORMS, ("blocks", "strips", "tiles", "split_tiles"))
 def test_ragged_sizes_across_block_borders(form, dtype, path):
     with on(path):
         for rows in (2, 64, 139):
@@ -25,19 +25,25 @@ def test_ragged_sizes_across_block_borders(form, dtype, path):
 
 
 @pytest.mark.parametrize("temperature", [0.005, 0.07, 10.0])
-@each_form_type_and_path(main_or_nt_xent)
+@each_form_type_and_path(main_or_nt_xent, ALL_FORMS)
 def test_temperatures(form, dtype, path, temperature):
     with on(path):
         make(form, 45, 128, dtype, temperature).check(grad=LOSS_SCALE)
 
 
 @pytest.mark.parametrize("temperature", [0.07, 0.5])
-@each_form_type_and_path(main_or_nt_xent)
+@each_form_type_and_path(main_or_nt_xent, ALL_FORMS)
 def test_trained_pairs(form, dtype, path, temperature):
     case = make(form, 45, 128, dtype, temperature, noise=0.1)
     with on(path):
         case.check(grad=LOSS_SCALE)
-        if form in ("nt_xent", "moco", "retrieval"):  # a mean would hide the smallest terms
+        if form in (
+            "nt_xent",
+            "moco",
+            "retrieval",
+            "mined",
+            "arcface",
+        ):  # a mean would hide the smallest terms
             case.but(reduction="none").check(())
         if form == "supcon":  # one positive each, which takes nearly all the probability
             case.but(labels=np.tile(np.arange(45), 2)).check(grad=LOSS_SCALE)
@@ -61,7 +67,7 @@ def test_float16_keeps_the_tiny_probabilities_of_thousands_of_rows(path):
 
 
 @pytest.mark.parametrize("noise", [0.1, None])
-@each_form_type_and_path(lambda *case: False, paths=("large_blocks", "split_tiles"))
+@each_form_type_and_path(lambda *case: False, ALL_FORMS, ("large_blocks", "split_tiles"))
 def test_thousands_of_rows(form, dtype, path, noise):
     limited = (form, dtype, noise) == ("supcon", float32, 0.1)  # as in the next test
     with on(path):
@@ -95,7 +101,7 @@ def test_supcon_with_several_nearly_parallel_positives(dtype, path, temperature,
 
 
 @pytest.mark.parametrize("width", [3, 64, 65, 190, 256, 257])
-@each_form_type_and_path(lambda *case: case == ("nt_xent", bfloat16, "tiles"))
+@each_form_type_and_path(lambda *case: case == ("nt_xent", bfloat16, "tiles"), ALL_FORMS)
 def test_widths_around_each_tile(form, dtype, path, width):
     with on(path):
         make(form, 45, width, dtype).check(grad=LOSS_SCALE)
@@ -114,10 +120,12 @@ def test_without_normalizing(form, dtype, path):
         make(form, 45, 72, dtype, temperature=8.0).but(normalize=False).check(grad=LOSS_SCALE)
 
 
-@each_form_type_and_path(main_types, ("nt_xent", "moco", "retrieval", "supcon"))
+@each_form_type_and_path(main_types, ("nt_xent", "moco", "retrieval", "supcon", *ALL_FORMS[-3:]))
 def test_each_term_takes_its_own_gradient(form, dtype, path):
     case = make(form, 45, 72, dtype).but(reduction="none")
-    grad = np.random.default_rng(1).normal(size=90 if form in ("nt_xent", "supcon") else 45)
+    grad = np.random.default_rng(1).normal(
+        size=90 if form in ("nt_xent", "supcon", "multi_similarity") else 45
+    )
     with on(path):
         case.check(grad=rounded(grad, float16))
         case.check(grad=grad[:1])
@@ -131,7 +139,7 @@ def test_any_logit_scale(form, dtype, path, scale):
         make(form, 45, 72, dtype).but(logit_scale=scale).check()
 
 
-@each_form_type_and_path(main_types, ("retrieval",))
+@each_form_type_and_path(main_types, ("retrieval",), ("blocks", "strips", "tiles"))
 def test_each_gradient_alone(form, dtype, path):
     case = make(form, 45, 72, dtype).learnable()
     case = case.but(negative_ids=case.arguments["key_ids"][1:46])

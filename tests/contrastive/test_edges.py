@@ -6,7 +6,7 @@ import pytest
 
 import cupyops as ops
 from cupyops._runtime import tuning
-from tests.contrastive.cases import FORMS, each_form_type_and_path, main_types, make, on
+from tests.contrastive.cases import ALL_FORMS, each_form_type_and_path, main_types, make, on
 from tests.process import python
 from tests.support import (
     FLOATS,
@@ -38,7 +38,7 @@ def test_an_empty_queue_or_no_queries(form, dtype, path):
         case.but(query=case.arguments["query"][:0], reduction="sum").check()
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ALL_FORMS)
 def test_no_width(form):
     make(form, 5, 0, float32).check()
 
@@ -194,6 +194,15 @@ X, LABELS = np.ones((4, 3), float32), np.zeros(4, int)
         ("info_nce", {"key_offset": 4}, ValueError, r"key_offset must be in \[0, 3\], got 4"),
         ("info_nce", {"key_offset": -1}, ValueError, "key_offset must be in"),
         ("info_nce", {"key_offset": 1.0}, TypeError, "key_offset must be an integer"),
+        ("mined", {"key_offset": 1}, ValueError, "key_offset must be 0 if targets is given"),
+        ("mined", {"targets": LABELS[:3]}, ValueError, r"targets must have shape \(4,\)"),
+        ("mined", {"targets": X[:, 0]}, TypeError, "targets must be an integer type"),
+        ("mined", {"max_negative_gap": np.nan}, ValueError, "max_negative_gap must be finite"),
+        ("arcface", {"labels": LABELS[:3]}, ValueError, r"labels must have shape \(4,\)"),
+        ("arcface", {"weight": X[:, :2]}, ValueError, "weight must have width 3 like z"),
+        ("arcface", {"arc_margin": 28.6}, ValueError, "arc_margin must be finite and in"),
+        ("arcface", {"scale": 0}, ValueError, "scale must be positive"),
+        ("multi_similarity", {"alpha": -2}, ValueError, "alpha must be positive"),
         ("moco", {"negatives": None}, ValueError, "negatives must be given if in_batch_negatives is False"),
         ("moco", {"negatives": X[:, :2]}, ValueError, "negatives must have width 3"),
         ("moco", {"negative_ids": LABELS}, ValueError, "key_ids must be given with negative_ids"),

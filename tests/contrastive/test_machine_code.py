@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.contrastive.cases import FORMS, make, on
+from tests.contrastive.cases import ALL_FORMS, make, on
 from tests.support import FLOATS, bfloat16, float16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
 
@@ -33,7 +33,7 @@ def sample(usual, *axes):
 
 @pytest.mark.parametrize(
     ("form", "dtype", "architecture"),
-    sample([("clip", bfloat16, 75), ("nt_xent", float32, 90)], FORMS, FLOATS, ARCHITECTURES),
+    sample([("clip", bfloat16, 75), ("nt_xent", float32, 90)], ALL_FORMS, FLOATS, ARCHITECTURES),
 )
 def test_the_cublas_path_and_what_both_share(form, dtype, architecture):
     for kernel in kernels_of(form, dtype, 72, "blocks"):
@@ -48,7 +48,7 @@ def test_the_cublas_path_and_what_both_share(form, dtype, architecture):
             ("nt_xent", bfloat16, 256, 80),
             ("supcon", bfloat16, 128, 90),
         ],
-        [form for form in FORMS if form != "moco"],  # which has info_nce's kernels
+        [form for form in ALL_FORMS if form != "moco"],  # which has info_nce's kernels
         (float16, bfloat16),
         (64, 128, 192, 256),
         ARCHITECTURES[1:],

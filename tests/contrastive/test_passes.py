@@ -6,21 +6,14 @@ import pytest
 
 import cupysim
 from tests import accuracy, passes
-from tests.contrastive.cases import PARAMETERS, each_form_type_and_path, main_types, make, on
+from tests.contrastive.cases import ALL_FORMS, PARAMETERS, each_form_type_and_path, main_types, make, on
 from tests.support import float32, host, rounded
 
 
 def state_shape(form, rows):
     """For `rows` rows of the first argument."""
-    return {
-        "nt_xent": (2 * rows, 8),
-        "info_nce": (rows, 8),
-        "moco": (rows, 8),
-        "retrieval": (rows, 8),
-        "clip": (2 * rows, 8),
-        "siglip": (rows, 8),
-        "supcon": (rows, 11),
-    }[form]
+    terms = 2 * rows if form in ("nt_xent", "clip") else rows
+    return terms, {"supcon": 12, "multi_similarity": 11}.get(form, 9)
 
 
 GATHERED = {
@@ -29,10 +22,11 @@ GATHERED = {
     "retrieval": ("key", "key_ids"),
     "clip": ("image", "text"),
     "siglip": ("text",),
+    "supcon": ("z", "labels"),
 }
 
 
-@each_form_type_and_path(main_types)
+@each_form_type_and_path(main_types, ALL_FORMS)
 def test_backward_from_the_state_gives_the_bits_of_one_evaluation(form, dtype, path):
     case = make(form, 50, 72, dtype).learnable()
     arguments, wrt = case.on_device(), case.differentiable
@@ -64,12 +58,14 @@ def test_backward_does_only_what_is_asked(wrt, gemms):
     case.verify(host(value), [host(g) for g in gradients], wrt)
 
 
-@each_form_type_and_path(main_types, ("nt_xent", "moco", "retrieval", "clip", "siglip"))
+@each_form_type_and_path(main_types, tuple(GATHERED))
 def test_the_ranks_average_is_one_process(form, dtype, path):
     ranks, rows = 3, 45
     whole = make(form, ranks * rows, 72, dtype).learnable()
     if "key_offset" in whole.arguments:
         whole = whole.but(key_offset=0, **{k: whole.arguments[k][3:] for k in ("key", "key_ids")})
+    if form == "supcon":  # the ranks count different numbers of rows
+        whole = whole.but(z=whole.arguments["z"][::2], labels=np.minimum(np.arange(ranks * rows) % 100, 70))
     wrt, everyones = whole.differentiable, whole.on_device()
     split = [
         k for k in whole.arguments if k not in (*PARAMETERS, "negatives") and np.ndim(whole.arguments[k])

@@ -10,10 +10,10 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._runtime import plan
+from cupyops._runtime import plan, tuning
 from cupyops._runtime.launch import Hardware
 from tests.contrastive import cases
-from tests.contrastive.cases import FORMS, each_form_type_and_path, make
+from tests.contrastive.cases import ALL_FORMS, each_form_type_and_path, make
 from tests.support import bfloat16, float16, float32, float64, traffic
 
 pytestmark = pytest.mark.sim
@@ -43,7 +43,8 @@ def names(trace):
 
 @each_form_type_and_path(
     lambda form, dtype, path: dtype == (bfloat16 if "tiles" in path else float32) or form == "nt_xent",
-    paths=("large_blocks", "split_tiles"),
+    ALL_FORMS,
+    ("large_blocks", "split_tiles"),
 )
 def test_memory_is_linear_in_the_rows(form, dtype, path):
     rows = 16384 if "tiles" in path else 4096  # the host's time grows with the number of blocks
@@ -54,7 +55,7 @@ def test_memory_is_linear_in_the_rows(form, dtype, path):
     assert not trace.syncs
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form for form in ALL_FORMS if form != "arcface"])
 def test_tensor_cores_need_no_gemm_and_32_mib(form):
     with on("split_tiles"):
         trace, _, extra = unexecuted(form, 16384, 128, bfloat16, negatives=1024)
@@ -90,6 +91,53 @@ def test_cublas_makes_no_product_that_it_can_share():
     trace, _, extra = unexecuted("clip", 32768, 768, bfloat16)
     assert gemm_passes(trace, 32768, 32768, 768) < 4
     assert extra < 32768**2 * 2 / 4  # a quarter of the logits alone, in 16 bits
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float32], ids=str)
+@pytest.mark.parametrize(
+    ("form", "rows", "columns", "gemms"),
+    [
+        ("info_nce", 16384, 16387, 3),
+        ("info_nce", 32765, 32768, 3),
+        ("siglip", 16384, 16384, 3),
+        ("siglip", 163840, 163840, 3),
+        ("clip", 4096, 4096, 3),  # one block
+        ("clip", 40960, 40960, 4),
+        ("info_nce", 163840, 163843, 4),
+    ],
+)
+def test_gemms_of_wide_rows(form, rows, columns, gemms, dtype):
+    assert gemms - 0.05 < gemm_passes(unexecuted(form, rows, 768, dtype)[0], rows, columns, 768) <= gemms
+
+
+@pytest.mark.parametrize("path", ["strips", "split_tiles"])
+@pytest.mark.parametrize("form", ["info_nce", "siglip"])
+def test_a_value_alone_does_no_gradient_work(form, path):
+    case = make(form, 128, 128, bfloat16)
+    arguments = case.on_device()
+    with on(path), cupysim.trace(execute=False) as trace:
+        case.loss(**arguments)
+    assert not {"tiles_backward", "block_backward", "finish_gradients"} & set(names(trace))
+    assert gemm_passes(trace, 128, 131, 128) <= 1
+
+
+@pytest.mark.parametrize("form", ["clip", "info_nce", "siglip"])
+def test_the_kernels_over_blocks_move_14_bytes_a_logit_at_most(form):
+    case = make(form, 1021, 8, bfloat16)
+    with on("large_blocks"), tuning.override(pairs_block_bytes=MIB), cupysim.trace() as trace:
+        case.run(case.embeddings)
+    over_blocks = [each for each in trace.launches if re.search("block_|_block|rescale", each.name)]
+    assert len(over_blocks) >= 8
+    assert sum(each.bytes_read + each.bytes_written for each in over_blocks) <= 14 * 1021**2
+
+
+@pytest.mark.parametrize("width", [128, 512])
+@pytest.mark.parametrize("classes", [10**6, 10**7])
+def test_class_weights_are_never_copied_whole(classes, width):
+    with on("split_tiles"):
+        trace, _, extra = unexecuted("arcface", 512, width, bfloat16, weight=classes)
+    assert extra <= 512 * MIB and not trace.syncs
+    assert gemm_passes(trace, 512, classes, width) <= 4
 
 
 @pytest.mark.parametrize(("dtype", "kernel"), [(bfloat16, "tiles"), (float32, "block_forward")], ids=str)

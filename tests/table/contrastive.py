@@ -1,5 +1,6 @@
-"""The contrastive losses. References are the textbook formulas, on whole matrices of float64 logits."""
+"""The losses over all pairs. References are the textbook formulas, on whole matrices of float64 logits."""
 
+import math
 from functools import partial
 
 import torch
@@ -42,23 +43,28 @@ def info_nce(
     negatives=None,
     key_ids=None,
     negative_ids=None,
+    targets=None,
     temperature=0.07,
     in_batch_negatives=True,
     key_offset=0,
+    max_negative_gap=None,
     normalize=True,
     reduction="mean",
 ):
     columns = key if negatives is None else torch.cat([key, negatives])
-    targets = torch.arange(len(query)) + key_offset
+    own = torch.arange(len(query))
+    targets = own + key_offset if targets is None else targets.long()
     left_out = torch.zeros(len(query), len(columns), dtype=torch.bool)
     left_out[:, : len(key)] = not in_batch_negatives
     if key_ids is not None:
         left_out[:, : len(key)] |= key_ids[targets, None] == key_ids
     if negative_ids is not None:
         left_out[:, len(key) :] = key_ids[targets, None] == negative_ids
-    left_out[torch.arange(len(query)), targets] = False
-    logits = similarities(query, columns, normalize) / temperature
-    return cross_entropy(logits.masked_fill(left_out, -torch.inf), targets, reduction=reduction)
+    s = similarities(query, columns, normalize)
+    if max_negative_gap is not None:
+        left_out |= s > s[own, targets, None] + max_negative_gap
+    left_out[own, targets] = False
+    return cross_entropy((s / temperature).masked_fill(left_out, -torch.inf), targets, reduction=reduction)
 
 
 def clip(image, text, logit_scale, normalize=True):
@@ -80,12 +86,35 @@ def supcon(z, labels, temperature=0.1, normalize=True, reduction="mean"):
     return reduced(terms[counts > 0] if reduction == "mean" and counts.any() else terms, reduction)
 
 
+def zero_if_empty(terms, reduction):
+    return reduced(terms, "sum" if reduction == "mean" and not len(terms) else reduction)
+
+
+def margin_softmax(z, weight, labels, scale=64.0, arc_margin=0.5, cos_margin=0.0, reduction="mean"):
+    cosines, own, m = similarities(z, weight, True), (torch.arange(len(z)), labels.long()), arc_margin
+    lowered = cosines[own]
+    if m:
+        angles = lowered.acos()
+        lowered = torch.where(angles > math.pi - m, lowered - m * math.sin(m), (angles + m).cos())
+    logits = scale * cosines.index_put(own, lowered - cos_margin)
+    return zero_if_empty(cross_entropy(logits, own[1], "none"), reduction)
+
+
+def multi_similarity(z, labels, alpha=2.0, beta=50.0, base=0.5, reduction="mean"):
+    s, same = similarities(z, z, True) - base, labels[:, None] == labels
+    pull = ((-alpha * s).exp() * (same & ~torch.eye(len(z), dtype=torch.bool))).sum(1).log1p() / alpha
+    push = ((beta * s).exp() * ~same).sum(1).log1p() / beta
+    return zero_if_empty(pull + push, reduction)
+
+
 FORMULAS = {
     ops.nt_xent_loss: nt_xent,
     ops.info_nce_loss: info_nce,
     ops.clip_loss: clip,
     ops.siglip_loss: siglip,
     ops.supcon_loss: supcon,
+    ops.margin_softmax_loss: margin_softmax,
+    ops.multi_similarity_loss: multi_similarity,
 }
 
 
@@ -94,6 +123,7 @@ def with_more_rows(extra, make=normal):
 
 
 few_ids = per_row(lambda rng, shape: rng.integers(-4, 5, shape))
+among_five = per_row(lambda rng, shape: rng.integers(0, 5, shape))
 
 
 def records(function, arrays, gradients, **options):
@@ -103,6 +133,7 @@ def records(function, arrays, gradients, **options):
 
 
 TOWERS = {"image": normal, "text": normal}
+CLASSES = {"z": normal, "weight": with_more_rows(5), "labels": among_five}
 RETRIEVAL = {
     "query": normal,
     "key": with_more_rows(5),
@@ -114,7 +145,10 @@ RETRIEVAL = {
 OPS = [
     *records(ops.nt_xent_loss, {"z1": normal, "z2": normal}, 2, thorough=True),
     *records(ops.info_nce_loss, RETRIEVAL, 2, key_offset=2, reduction="none"),
+    *records(ops.info_nce_loss, {**RETRIEVAL, "targets": among_five}, 2, max_negative_gap=0.125),
     *records(ops.clip_loss, {**TOWERS, "logit_scale": scalar}, 2),
     *records(ops.siglip_loss, {**TOWERS, "logit_scale": scalar}, 2, logit_bias=-3.0),
     *records(ops.supcon_loss, {"z": normal, "labels": few_ids}, 1, reduction="sum"),
+    *records(ops.margin_softmax_loss, CLASSES, 2, scale=16.0, cos_margin=0.1),
+    *records(ops.multi_similarity_loss, {"z": normal, "labels": few_ids}, 1, beta=20.0),
 ]

@@ -14,4 +14,6 @@ WRT = {
     ops.clip_loss: (("image", "text"), ("logit_scale",)),
     ops.siglip_loss: (("image", "text"), ("logit_scale", "logit_bias")),
     ops.supcon_loss: (("z",), ("temperature",)),
+    ops.margin_softmax_loss: (("z", "weight"), ()),
+    ops.multi_similarity_loss: (("z",), ()),
 }

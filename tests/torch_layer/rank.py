@@ -15,7 +15,11 @@ import cupyops.torch as layer
 
 RANKS, ROWS, WIDTH = 2, 5, 8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LOSSES = ("nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss")
+# By case, the loss.
+LOSSES = {
+    **{name: name for name in ("nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss")},
+    "hard negatives": "info_nce_loss",
+}
 
 
 def random(*shape, seed):
@@ -39,14 +43,27 @@ class Model(torch.nn.Module):
         self.numbers = torch.nn.Parameter(torch.tensor([0.4, -1.0], dtype=torch.float64))
 
     def forward(self, a, b, ids, **more):
-        scale, bias = self.numbers
+        (scale, bias), first, second = self.numbers, a @ self.towers[0], b @ self.towers[1]
+        if self.name == "supcon_loss":  # the first rank has three rows with a positive, and the second two
+            return self.loss(first, ids.where(ids != 1, 0), temperature=scale, **more)
+        if self.name == "hard negatives":  # each two queries of a rank share a key
+            own = torch.arange(len(a), device=a.device)
+            mined = {
+                "targets": own - own % ROWS % 2,
+                "negatives": b @ self.towers[2],
+                "negative_ids": ids + 1,
+            }
+            more |= {"gather_negatives": True} if more else {}
+            return self.loss(
+                first, second, temperature=scale, key_ids=ids, max_negative_gap=0.3, **mined, **more
+            )
         arguments = {
             "nt_xent_loss": {"temperature": scale},
             "info_nce_loss": {"temperature": scale, "negatives": self.towers[2], "key_ids": ids},
             "clip_loss": {"logit_scale": 1 / scale},
             "siglip_loss": {"logit_scale": 1 / scale, "logit_bias": bias},
         }
-        return self.loss(a @ self.towers[0], b @ self.towers[1], **arguments[self.name], **more)
+        return self.loss(first, second, **arguments[self.name], **more)
 
 
 def refusal(function, *arguments, **keywords):
@@ -73,9 +90,12 @@ def findings(rank, compiled):
     }
     found["ids on one rank"] = refusal(layer.info_nce_loss, a, b, key_ids=ids if rank else None)
     found["queue"] = layer.enqueue(queue, a, 4, group=group), queue
+    found["negatives on one rank"] = refusal(
+        layer.info_nce_loss, a, b, negatives=a if rank else None, gather_negatives=True
+    )
 
-    for name in LOSSES:
-        loss = getattr(layer, name)
+    for name, function in LOSSES.items():
+        loss = getattr(layer, function)
         if compiled:
             loss = torch.compile(loss, fullgraph=True, backend="aot_eager")
         model = torch.nn.parallel.DistributedDataParallel(Model(name, loss).to(DEVICE))

@@ -96,14 +96,14 @@ def both_passes(op, tensors, **more):
 
 
 class Recorded(TorchDispatchMode):
-    """Lists the custom ops that run, with their arguments."""
+    """Lists the custom ops that run, with their arguments, less plain copies."""
 
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator.namespace == "cupyops":
+        if operator.namespace == "cupyops" and operator.name() != "cupyops::snapshot":
             self.calls.append((operator, arguments))
         return operator(*arguments, **keywords or {})
 

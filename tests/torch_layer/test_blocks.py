@@ -68,9 +68,9 @@ def test_ema_writes_nothing_unless_all_is_well(online, momentum, error, message)
     assert all(torch.equal(x, normal(8)) for x in target)
 
 
-def test_enqueue_records_no_gradient_and_autograd_notices_one_that_comes_too_early():
-    query, key, queue = normal(4, 8, grad=True), normal(4, 8, seed=1, grad=True), normal(6, 8, seed=2)
-    loss = layer.info_nce_loss(query, key, negatives=queue)
+def test_enqueue_records_no_gradient_and_autograd_notices_the_write():
+    query, key, queue = normal(6, 8, grad=True), normal(4, 8, seed=1, grad=True), normal(6, 8, seed=2)
+    loss = (query * queue).sum()
     assert layer.enqueue(queue, key, 4) == 2
     assert not queue.requires_grad
     assert torch.equal(queue[[4, 5, 0, 1]], key)

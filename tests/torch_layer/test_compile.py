@@ -111,7 +111,7 @@ CONTRASTIVE = {
 
 
 def marked_unsafe(loss, *arguments, dynamic=False, **options):
-    """For the loss's operator in the forward graph, and in the backward graph."""
+    """For the loss's operator in the forward graph, and in the backward graph if that has one."""
     marks = []
 
     def compiler(graph, example):
@@ -129,7 +129,8 @@ def marked_unsafe(loss, *arguments, dynamic=False, **options):
 @pytest.mark.parametrize("name", CONTRASTIVE)
 def test_a_loss_on_tensor_cores_may_be_captured(name):
     a, b = normal(8, 128, grad=True), normal(8, 128, seed=1)
-    assert marked_unsafe(CONTRASTIVE[name], a, b, precision="high") == [False, False]
+    passes = 1 if name == "info_nce" else 2  # with `negatives`, the forward pass makes the gradients
+    assert marked_unsafe(CONTRASTIVE[name], a, b, precision="high") == [False] * passes
 
 
 @pytest.mark.sim
@@ -154,7 +155,7 @@ def test_a_loss_is_marked_exactly_if_it_calls_cublas(
     a, b = (normal(8, width, dtype=dtype, grad=True) for dtype in types)
     with tuning.override(), cupysim.trace(execute=False) as trace:
         marks = marked_unsafe(CONTRASTIVE["info_nce"], a, b, dynamic=dynamic, precision=precision)
-    assert marks == [any(launch.name == "cublas_gemm" for launch in trace.launches)] * 2
+    assert marks == [any(launch.name == "cublas_gemm" for launch in trace.launches)]
 
 
 def test_a_loss_with_a_group_stays_out_of_cuda_graphs(monkeypatch):

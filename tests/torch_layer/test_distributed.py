@@ -36,7 +36,7 @@ def test_two_ranks_equal_one_process(mode, tmp_path):
 
 
 def check_loss_and_averaged_gradients(name, ranks):
-    whole = Model(name, FORMULAS[getattr(cupyops, name)])
+    whole = Model(name, FORMULAS[getattr(cupyops, LOSSES[name])])
     value = whole(*batch())
     value.backward()
     accuracy.loss_value(array(sum(found[name][0] for found in ranks) / RANKS), array(value))
@@ -77,6 +77,7 @@ def check_refusals(found):
         "got 5 rows of 8 torch.float64 on rank 0, 4 rows of 8 torch.float64 on rank 1"
     )
     assert "on every rank" in found["ids on one rank"]
+    assert "on every rank" in found["negatives on one rank"]
 
 
 @pytest.mark.parametrize("group", [True, "world", -100])

@@ -29,6 +29,7 @@ from tests.torch_layer.tensors import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")
+WITH_GROUP = {"nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss", "enqueue"}
 
 
 def test_every_function_has_a_record():
@@ -49,8 +50,10 @@ def test_signatures_are_those_of_cupyops(name):
     ]
     if name.startswith("random_"):
         expected.append(("device", keyword, None))
-    if name in ("nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "enqueue"):
+    if name in WITH_GROUP:
         expected.append(("group", keyword, None))
+    if name == "info_nce_loss":
+        expected.append(("gather_negatives", keyword, False))
     assert described(getattr(layer, name)) == expected
 
 
@@ -145,22 +148,24 @@ def test_work_goes_to_the_tensors_device_and_torchs_stream_in_torchs_memory(op):
     tensors = tensors_for(op, index=1)
     where = {} if tensors else {"device": "cuda:1"}
 
-    def on_a_side_stream(work):
+    def on_a_side_stream(work, launches):
         stream = torch.cuda.Stream(1)
         with torch.cuda.stream(stream), torch.cuda.device(0), cupysim.trace() as trace:
             results = work()
             assert torch.cuda.current_device() == 0
-        assert {(launch.device, launch.stream) for launch in trace.launches} == {(1, stream.cuda_stream)}
+        assert {(launch.device, launch.stream) for launch in trace.launches} <= {(1, stream.cuda_stream)}
+        assert trace.launches or not launches
         assert trace.peak_bytes == 0
         assert trace.syncs == 0 or op.waits
-        assert all(x.get_device() == 1 for x in results)
+        # torch's own ops scale the gradients that were made ahead, and know no simulated device.
+        assert all(x.get_device() == 1 for x in results if trace.launches)
         assert cupy.cuda.get_current_stream(1).ptr == 0
         return results
 
-    results = on_a_side_stream(lambda: call(op, tensors, **where))
+    results = on_a_side_stream(lambda: call(op, tensors, **where), True)
     if is_differentiable(op):
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(on_a_side_stream, lambda: gradients(results[0], tensors)).result()
+            pool.submit(on_a_side_stream, lambda: gradients(results[0], tensors), False).result()
 
 
 @each_record(is_differentiable)

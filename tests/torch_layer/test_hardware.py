@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import cupyops.torch as layer
+from tests.table.contrastive import FORMULAS
 from tests.torch_layer.tensors import (
     both_passes,
     each_record,
@@ -15,7 +16,7 @@ from tests.torch_layer.tensors import (
 pytestmark = pytest.mark.gpu
 
 SLOW_CYCLES = 400_000_000  # about a fifth of a second
-CONTRASTIVE = {"nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss"}
+CONTRASTIVE = {loss.__name__ for loss in FORMULAS}
 CALL_CUBLAS = {*CONTRASTIVE, "barlow_twins_loss", "cross_correlation"}
 
 

@@ -11,7 +11,8 @@ from ..._runtime.plan import HostFloat, View
 from ..._runtime.tuning import TUNING
 from .problem import Epilogue, Problem
 
-_NUMBERS, _FIELDS = 11, 7  # of RowStats: those of the whole table, and a row's before its coefficients
+# Of RowStats: the numbers of the whole table, the fields of every row, and a term's before its coefficients.
+_NUMBERS, _ROW_FIELDS, _TERM_FIELDS = 11, 3, 4
 MAX_SUMS = 4  # two regions, each in two directions
 ALIGNMENT = 8  # items: cuBLAS's fast kernels want rows on 16-byte boundaries
 
@@ -60,6 +61,7 @@ class TableParams(NamedTuple):
     first_anchor: int
     anchors: int
     rows_with_ids: int
+    terms_end: int
 
 
 class Table(NamedTuple):
@@ -84,7 +86,8 @@ class Table(NamedTuple):
 
     @property
     def stats_size(self) -> int:
-        return _NUMBERS + (_FIELDS + self.epilogue.coefficients) * self.params.rows
+        of_terms = (_TERM_FIELDS + self.epilogue.coefficients) * self.params.terms_end
+        return _NUMBERS + _ROW_FIELDS * self.params.rows + of_terms
 
     def kernel(
         self, file: str, name: str, *arguments: str | int | bool | DType, assumes: Sequence[str]
@@ -116,7 +119,8 @@ class Table(NamedTuple):
             f"sizeof({struct}::Partial) == {epilogue.partial * size}",
             f"sizeof({term}) == {epilogue.term_size * size}",
             f"{struct}::kLabelled == {int(epilogue.labelled)}",
-            f"{stats}::kNumbers == {_NUMBERS} && {stats}::kCoefficients == {_FIELDS}",
+            f"{stats}::kNumbers == {_NUMBERS} && {stats}::kNextAnchor == {_ROW_FIELDS}",
+            f"{stats}::kCoefficients == {_ROW_FIELDS + _TERM_FIELDS}",
         )
         types = [self.compute] * (len(self.parameters) if with_parameters else 0)
         kernel = self.kernel(file, name, struct, *arguments, *types, assumes=(*assumes, *facts))
@@ -215,6 +219,7 @@ def arrange(problem: Problem, parameter_grads: bool) -> Table:
         first_anchor=anchors.start << interleaved,
         anchors=len(anchors),
         rows_with_ids=starts[len(problem.ids)],
+        terms_end=max(region.with_terms.stop for region in regions),
     )
     return Table(
         params,
