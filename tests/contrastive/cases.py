@@ -91,7 +91,7 @@ def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):
     labelled = {"z": np.concatenate([a, b]), "labels": np.tile(ids[:rows], 2)}
     # The later rows of `a` repeat earlier targets, so that some rows of `b` are nobody's.
     targets = np.arange(rows) % (rows - rows // 3)
-    aimed = {"key": b, "targets": targets, "negatives": d, "key_ids": ids[:rows], "max_negative_gap": 0.15}
+    aimed = {"key": b, "targets": targets, "negatives": d, "key_ids": ids[:rows], "max_negative_gap": 0.16}
     return {
         "nt_xent": Case(ops.nt_xent_loss, {"z1": a, "z2": b, **softmax}),
         "info_nce": Case(ops.info_nce_loss, more_keys),

@@ -220,3 +220,14 @@ def test_rows_of_very_different_lengths(dtype, reach):
     for got, exact in zip(gradients[:2], expected, strict=False):
         for row in range(45):
             accuracy.close(got[row], exact[row], accuracy.PAIRS)
+
+
+@pytest.mark.parametrize("temperature", [0.02, 0.013, 0.005])
+@each_form_type_and_path(main_types, ("nt_xent", "clip"), ("tiles",))
+def test_rows_whose_largest_logits_lie_far_apart(form, dtype, path, temperature):
+    """One row has a negative at a cosine of 0.9. At 0.005 no shared shift could serve it and the others."""
+    case = make(form, 45, 128, float64, temperature)
+    first, second = (case.arguments[name] for name in case.embeddings)
+    second[1] = first[0] / np.linalg.norm(first[0]) + 0.5 * second[1] / np.linalg.norm(second[1])
+    with on(path):
+        case.but(**{name: rounded(case.arguments[name], dtype) for name in case.embeddings}).check()

@@ -73,3 +73,15 @@ def test_nt_xent_spends_few_instructions_on_a_logit(architecture):
         stretches = [list(part) for _, part in itertools.groupby(loop, lambda opcode: opcode == "BRA")]
         assert sum(len(part) for part in stretches if "FSEL" not in part) <= budget * logits
         assert loop.count("MUFU") <= exponentials * logits
+
+
+@pytest.mark.parametrize("architecture", SPILL_FREE)
+def test_one_backward_loop_takes_one_exponential_a_logit(architecture):
+    """The kernel has two loops of equal products. The other is for shifts too far apart to share."""
+    kernel = next(
+        k for k in kernels_of("nt_xent", bfloat16, 128, "tiles", False) if "backward" in k.expression
+    )
+    opcodes = [opcode.split(".")[0] for opcode in machine_code(kernel, architecture).instructions]
+    products = [i for i, opcode in enumerate(opcodes) if opcode == "HMMA"]
+    loops = products[: len(products) // 2], products[len(products) // 2 :]
+    assert sorted(opcodes[loop[0] : loop[-1]].count("MUFU") for loop in loops) == [48, 2 * 48]
