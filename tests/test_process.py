@@ -1,5 +1,6 @@
 """Importing, forking, threads, and what a broken installation is told."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
@@ -51,7 +52,8 @@ def test_threads_on_their_own_streams():
 
 def test_without_cupy_the_error_has_the_command():
     script = "import sys; sys.modules['cupy'] = None; import cupyops"
-    assert 'pip install "cupy-cuda12x' in python("-c", script, simulate=False, check=False).stderr
+    errors = python("-c", script, simulate=False, check=False).stderr
+    assert re.findall(r'pip install "cupy-cuda(\d+)x', errors)[-2:] == ["13", "12"]
 
 
 def test_without_a_driver_the_report_says_so():
@@ -78,7 +80,9 @@ def test_the_report_names_the_cure_for_a_missing_part(part, monkeypatch, capsys)
     monkeypatch.setattr(diagnosis, "find_nvidia_header_directory", lambda name: name != part or None)
     assert report.main() == 1
     (problem,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("problem"))
-    assert f'pip install "cuda-toolkit[{part}]=={diagnosis.cuda_major()}.*"' in problem
+    major = diagnosis.cuda_major()
+    package = "nvidia-cublas" if (part, major) == ("cublas", 13) else f"cuda-toolkit[{part}]"
+    assert f'pip install "{package}=={major}.*"' in problem
 
 
 def test_a_cache_folder_that_cannot_be_made_is_explained(tmp_path):

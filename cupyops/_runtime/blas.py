@@ -1,8 +1,7 @@
 """The one place that calls cuBLAS: cublasGemmStridedBatchedEx, on arrays that it can address."""
 
 import itertools
-import threading
-import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import cupy
@@ -30,22 +29,11 @@ class _Handle:
 
         self.cublas, self.pointer = cublas, cublas.create()
         cublas.setMathMode(self.pointer, _DISALLOW_REDUCED_PRECISION_REDUCTION)
-        weakref.finalize(self, cublas.destroy, self.pointer).atexit = False
 
 
-class _Handles(threading.local):
-    def __init__(self) -> None:
-        self.by_device: dict[int, _Handle] = {}
-
-    def current(self) -> _Handle:
-        device = cupy.cuda.runtime.getDevice()
-        if device not in self.by_device:
-            with explained:
-                self.by_device[device] = _Handle()
-        return self.by_device[device]
-
-
-_HANDLES = _Handles()
+# By device. A call borrows one, since torch runs the backward pass on another thread, at peak memory, where
+# a handle of that thread's own might not fit.
+_IDLE_HANDLES: defaultdict[int, list[_Handle]] = defaultdict(list)
 
 
 @plan_cache
@@ -109,7 +97,18 @@ class Gemm:
 
     def __call__(self, *addresses: int) -> None:
         """On the current device and stream."""
-        handle, (first, second), matrices = _HANDLES.current(), self._order, self._matrices
+        idle = _IDLE_HANDLES[cupy.cuda.runtime.getDevice()]
+        try:
+            handle = idle.pop()
+        except IndexError:
+            handle = explained(_Handle)
+        try:
+            self._multiply(handle, addresses)
+        finally:
+            idle.append(handle)
+
+    def _multiply(self, handle: _Handle, addresses: Sequence[int]) -> None:
+        (first, second), matrices = self._order, self._matrices
         handle.cublas.setStream(handle.pointer, cupy.cuda.get_current_stream().ptr)
         for at in self._batches(addresses) if self._looped else [addresses]:
             handle.cublas.gemmStridedBatchedEx(

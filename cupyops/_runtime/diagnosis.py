@@ -4,10 +4,22 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import TracebackType
+from typing import Any, TypeVar
 
 import cupy
 from cuda.pathfinder import find_nvidia_header_directory, load_nvidia_dynamic_lib
+
+Result = TypeVar("Result")
+
+# cublasCreate gives either status when it cannot allocate.
+_OUT_OF_MEMORY = (
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "cudaErrorMemoryAllocation",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUBLAS_STATUS_NOT_INITIALIZED",
+)
+# Each hands an allocator's unused memory back to the driver.
+cache_releasers: list[Callable[[], None]] = [lambda: cupy.get_default_memory_pool().free_all_blocks()]
 
 
 def cuda_major() -> int:
@@ -30,7 +42,9 @@ def faults() -> Iterator[str]:
     major = cuda_major()
 
     def install(part: str) -> str:
-        return f'Install it with: pip install "cuda-toolkit[{part}]=={major}.*"'
+        # torch pins cuBLAS 13 by its own name, and at another version than cuda-toolkit does.
+        package = "nvidia-cublas" if (part, major) == ("cublas", 13) else f"cuda-toolkit[{part}]"
+        return f'Install it with: pip install "{package}=={major}.*"'
 
     checks: list[tuple[Callable[[], object], str]] = [
         (
@@ -59,16 +73,21 @@ def faults() -> Iterator[str]:
         yield fault
 
 
-class _Explained:
-    """A context that adds the installation's faults to an error. A class, since it is on the hot path."""
+def explained(work: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """Calls `work`, which may compile or load, and adds the installation's faults to its error.
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if isinstance(error, Exception):
-            for fault in faults():
-                error.add_note(f"cupyops: {fault}")
-
-
-explained = _Explained()
+    Modules and cuBLAS's handles need memory of the driver's own, which the allocators' caches may have taken.
+    """
+    try:
+        try:
+            return work(*arguments, **options)
+        except RuntimeError as error:
+            if not str(error).startswith(_OUT_OF_MEMORY):
+                raise
+        for release in cache_releasers:
+            release()
+        return work(*arguments, **options)
+    except Exception as error:
+        for fault in faults():
+            error.add_note(f"cupyops: {fault}")
+        raise

@@ -107,5 +107,4 @@ class Launch:
 @cache
 def _compiled(kernel: Kernel, device: int) -> cupy.RawKernel:
     module = cupy.RawModule(code=kernel.code, options=OPTIONS, name_expressions=[kernel.expression])
-    with explained:
-        return module.get_function(kernel.expression)
+    return explained(module.get_function, kernel.expression)

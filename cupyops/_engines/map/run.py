@@ -53,8 +53,7 @@ class Map:
                 cupy.broadcast_to(x, shape).transpose(self._order) if isinstance(x, cupy.ndarray) else x
                 for x in operands
             )
-        with explained:
-            self._general(*operands)
+        explained(self._general, *operands)
 
 
 @cache

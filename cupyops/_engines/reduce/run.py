@@ -59,8 +59,7 @@ def sum_to_shape(plan: Plan, x: View, out: View) -> None:
 
 
 def _run_general(kernel: cupy.ReductionKernel, *operands: Any, **options: Any) -> None:
-    with explained:
-        kernel(*operands, **options)
+    explained(kernel, *operands, **options)
 
 
 def _reducer(operation: str, x: View, out: View) -> Reducer:
