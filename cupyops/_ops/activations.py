@@ -37,6 +37,7 @@ class _Activation(Op):
         super().__init__(gradients)
         self._function, self._gate, self._constants = function, gate, constants
         full = tuple(name for name in gradients if name != "alpha")  # prelu's slopes broadcast
+        self.elementwise = full == gradients
         self._value, self._gradients = (kind(_HEADER, FLOATS, full) for kind in (Family, Gradient))
 
     def declares(self, function: Function) -> Function:

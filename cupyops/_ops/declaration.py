@@ -70,6 +70,7 @@ class Op:
     saves_always = True  # else the state is large, and torch's operator says whether to save it
     goes_ahead = False  # whether, where cuBLAS serves it, autograd's forward pass makes the gradients too
     overwritable: tuple[str, ...] = ()  # arrays that the caller may write between the passes
+    elementwise = False  # over arrays of one shape, so that it may run on any part of them
     in_place = False  # whether `out` may be an input, element for element
     gathered: tuple[str, ...] | None = None  # what a rank needs of all ranks; `gathered_x` is x of them all
 

@@ -24,6 +24,7 @@ from ._activations import (
 )
 from ._blocks import cross_correlation, gather_rows, nt_xent_softmax
 from ._contrastive import clip_loss, info_nce_loss, nt_xent_loss, siglip_loss, supcon_loss
+from ._ema import ema_update
 from ._losses import (
     barlow_twins_loss,
     byol_loss,
@@ -33,7 +34,7 @@ from ._losses import (
 )
 from ._masks import random_mask, random_token_mask
 from ._metric import margin_softmax_loss, multi_similarity_loss
-from ._updates import ema_update, enqueue
+from ._queue import enqueue
 
 __all__ = [
     "barlow_twins_loss",

@@ -11,11 +11,11 @@ from typing import Any
 import cupy
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
 from .._ops.declaration import Op, Task
 from .._runtime.launch import hardware
-from . import _ahead, _distributed, _passes
+from . import _ahead, _distributed, _passes, _sharded
 from ._bridge import CUPY_TYPES
 from ._call import TracedCall
 from ._cuda import allows_rounding, on_stream
@@ -33,6 +33,7 @@ class Binding:
         _BOUND[op.name] = op
         self._differentiable = [names.index(name) for name in op.differentiable]
         self._embeddings = [i for i in self._differentiable if op.rules[names[i]].kind == "array"]
+        self._scalars = [i for i, rule in enumerate(op.rules.values()) if rule.kind == "scalar"]
         self._precision = names.index("precision") if "precision" in names else None
         self._overwritable = [names.index(name) for name in op.overwritable]
         self._not_gathered = [None] * len(op.gathered_names)
@@ -73,7 +74,15 @@ class Binding:
         return value
 
     def _dispatch(self, values: list[Any], group: Any, local: tuple[str, ...]) -> Tensor:
+        if self.op.elementwise and _sharded.is_any(values):
+            return _sharded.elementwise(
+                TracedCall(self.op.name), self, dict(zip(self.op.rules, values, strict=True))
+            )
         values = self._checked_and_gathered(values, group, local)
+        for i in self._scalars:
+            # An operator's float is a constant of its graph, so one that follows a schedule goes as a tensor.
+            if isinstance(values[i], float) and not has_static_value(values[i]):
+                values[i] = values[0].new_ones((), dtype=torch.float64) * values[i]
         wrt = self._requiring_grad([values[i] for i in self._differentiable])
         inputs = Inputs(values, None if group is None else group.group_name, bool(wrt))
         capturable = self._capturable if group is None and self._can_be_captured(values) else None

@@ -10,6 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 from .._runtime.call import Call, host_scalar, type_name
 from .._runtime.dtypes import ANY, FLOATS, DType, TypeSet
 from .._runtime.layout import PACK_BYTES, Layout
+from . import _sharded
 from ._bridge import CUPY_TYPES
 
 
@@ -78,6 +79,7 @@ class TracedCall(TorchCall):
 
     def array(self, argument: str, value: Any, types: TypeSet | None = None) -> Tensor:
         tensor = self.tensor(argument, value)
+        _sharded.refuse(self, argument, tensor)
         if unpack_dual(tensor).tangent is not None:  # an operator would drop it without a word
             needed = "have no tangent, since there is no forward-mode derivative"
             raise NotImplementedError(self.message(argument, needed, "a dual tensor"))

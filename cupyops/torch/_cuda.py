@@ -7,7 +7,11 @@ from typing import Any, TypeVar
 import cupy
 import torch
 
+from .._runtime.diagnosis import cache_releasers
+
 Result = TypeVar("Result")
+
+cache_releasers.append(lambda: torch.cuda.empty_cache())
 
 
 class _Handle:

@@ -1,20 +1,12 @@
-"""One of the two processes of test_distributed.py: `python rank.py RANK FOLDER [compile]`.
-
-It leaves what it found in the folder, for the test to compare with one process on the whole batch.
-"""
-
-import datetime
-import os
-import sys
-from pathlib import Path
+"""What each of the two processes of test_distributed.py does."""
 
 import torch
 import torch.distributed as dist
 
 import cupyops.torch as layer
+from tests.ranks import DEVICE
 
 RANKS, ROWS, WIDTH = 2, 5, 8
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # By case, the loss.
 LOSSES = {
     **{name: name for name in ("nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss")},
@@ -73,7 +65,7 @@ def refusal(function, *arguments, **keywords):
         return str(error)
 
 
-def findings(rank, compiled):
+def findings(rank, mode):
     group, found = dist.group.WORLD, {}
     a, b, ids = (x.to(DEVICE) for x in batch(rank))
 
@@ -96,7 +88,7 @@ def findings(rank, compiled):
 
     for name, function in LOSSES.items():
         loss = getattr(layer, function)
-        if compiled:
+        if mode == "compile":
             loss = torch.compile(loss, fullgraph=True, backend="aot_eager")
         model = torch.nn.parallel.DistributedDataParallel(Model(name, loss).to(DEVICE))
         value = model(a, b, ids, group=group)
@@ -108,13 +100,3 @@ def findings(rank, compiled):
     narrow = [x.bfloat16().requires_grad_() for x in (a, b)]
     found["bfloat16"] = torch.autograd.grad(layer.nt_xent_loss(*narrow, group=group), narrow)
     return found
-
-
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    store, patience = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(minutes=5)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
-    torch.save(findings(rank, "compile" in sys.argv), folder / f"{rank}.pt")
-    dist.destroy_process_group()
-    # torch.compile keeps the group alive, and a gloo thread that is still busy aborts an orderly exit.
-    os._exit(0)

@@ -9,7 +9,7 @@ import torch
 import cupyops
 import cupyops.torch as layer
 import cupysim
-from cupyops.torch import _updates
+from cupyops.torch import _ema
 from tests.support import host
 from tests.table.blocks import vit_shapes
 from tests.torch_layer.tensors import DEVICE, array, normal
@@ -32,9 +32,68 @@ def test_ema_pairs_the_parameters_of_two_modules_and_leaves_buffers_alone():
     assert not target[1].running_mean.any()
 
 
+def test_ema_pairs_by_name_where_the_names_agree():
+    def module(**values):
+        return torch.nn.ParameterDict(
+            [(name, torch.full((3,), x, device=DEVICE)) for name, x in values.items()]
+        )
+
+    for online, expected in ((module(b=8.0, a=2.0), [1.0, 6.0]), (module(c=8.0, d=2.0), [4.0, 3.0])):
+        layer.ema_update(target=(target := module(a=0.0, b=4.0)), online=online, momentum=0.5)
+        assert [target[name][0].item() for name in "ab"] == expected
+
+
+@pytest.mark.parametrize(("buffers", "mean"), [("average", 2.0), ("copy", 8.0)])
+def test_ema_averages_or_copies_buffers_on_request(buffers, mean):
+    target, online = (torch.nn.BatchNorm1d(4, device=DEVICE) for _ in range(2))
+    online.running_mean.fill_(8), online.num_batches_tracked.fill_(7), online.bias.detach().fill_(4)
+    layer.ema_update(target=target, online=online, momentum=0.75, buffers=buffers)
+    assert [x.flatten()[0].item() for x in (target.bias, target.running_mean)] == [1.0, mean]
+    assert target.num_batches_tracked.item() == 7
+
+
+def test_ema_names_what_is_wrong_about_buffers_and_writes_nothing():
+    target, online = torch.nn.BatchNorm1d(4, device=DEVICE), torch.nn.LayerNorm(4, device=DEVICE)
+    online.bias.detach().fill_(4)
+    with pytest.raises(ValueError, match="online must have buffers of the shapes"):
+        layer.ema_update(target=target, online=online, momentum=0.5, buffers="copy")
+    with pytest.raises(ValueError, match="buffers must be 'keep' unless target and online are modules"):
+        layer.ema_update(target=target.bias, online=online.bias, momentum=0.5, buffers="copy")
+    with pytest.raises(ValueError, match="buffers must be one of 'keep', 'average', 'copy'"):
+        layer.ema_update(target=target, online=online, momentum=0.5, buffers=True)
+    states = [copy.deepcopy(target).state_dict().values() for _ in range(2)]
+    with pytest.raises(TypeError, match=r"target\[4\] must be float16.*pass two modules and `buffers`"):
+        layer.ema_update(target=states[0], online=states[1], momentum=0.5)
+    assert not target.bias.any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+def test_the_position_of_a_queue_may_be_a_buffer(shape, compiled):
+    enqueue = torch.compile(layer.enqueue, fullgraph=True, backend="aot_eager") if compiled else layer.enqueue
+    queue, keys = normal(6, 8), normal(4, 8, dtype=torch.float64, seed=1, grad=True)
+    expected, position = queue.clone(), torch.full(shape, 4, dtype=torch.int32, device=DEVICE)
+    expected[[4, 5, 0, 1]] = keys.detach().float()
+    after = enqueue(queue, keys, position)
+    assert torch.equal(queue, expected) and not queue.requires_grad
+    assert (after.shape, after.dtype, after.item(), position.item()) == (shape, torch.int32, 2, 4)
+
+
+def test_a_position_in_a_tensor_is_checked_before_any_write():
+    queue, position = normal(6, 8), torch.tensor(0, device=DEVICE)
+    for keys, at, words in (
+        (normal(7, 8), position, "keys must have at most the 6 rows"),
+        (normal(2, 8, seed=1), position.float(), "position must be an integer, or a tensor of one"),
+        (normal(2, 8, seed=1), position.repeat(2), "position must be an integer, or a tensor of one"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=f"^enqueue: {words}"):
+            layer.enqueue(queue, keys, at)
+    assert torch.equal(queue, normal(6, 8))
+
+
 @pytest.mark.sim
 def test_ema_of_a_model_goes_by_address_in_two_launches(monkeypatch):
-    monkeypatch.delattr(_updates, "to_cupy")
+    monkeypatch.delattr(_ema, "to_cupy")
     target = [torch.ones(shape) for shape in vit_shapes(4)]
     online = (torch.full(shape, 3, dtype=torch.bfloat16) for shape in vit_shapes(4))
     with cupysim.trace() as trace:
@@ -124,7 +183,7 @@ MISTAKES = [
     (lambda x: layer.info_nce_loss(x, x, key_offset=1), ValueError, "info_nce_loss: key_offset must be in"),
     (lambda x: layer.enqueue(x[:2], x, 0), ValueError, "enqueue: keys must have at most"),
     (lambda x: layer.enqueue(x[0].expand(4, 8), x, 0), ValueError, "enqueue: queue must not overlap itself"),
-    (lambda x: layer.enqueue(x, x, x[0, 0].long()), TypeError, "enqueue: position must be an integer"),
+    (lambda x: layer.enqueue(x, x, 1.0), TypeError, "enqueue: position must be an integer"),
     (lambda x: layer.ema_update(target=iter([]), online=[], momentum=0), ValueError, "ema_update: target"),
     (lambda x: cupyops.value_and_grad(layer.byol_loss), TypeError, "value_and_grad: loss .* from autograd"),
     (lambda x: cupyops.relu((x * 1j).conj().imag), TypeError, "relu: x must not be a lazily negated view"),

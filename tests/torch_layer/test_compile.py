@@ -76,6 +76,23 @@ def test_ema_of_modules_follows_a_schedule_without_recompiling(backend):
     assert target.weight.flatten().tolist() == pytest.approx([1 - math.prod(schedule)] * 4, rel=1e-12)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_a_temperature_on_a_schedule_makes_two_graphs(precision, backend):
+    def loss(a, b, temperature):
+        return layer.nt_xent_loss(a, b, temperature=temperature, precision=precision)
+
+    compiled, a, b = (
+        torch.compile(loss, fullgraph=True, backend=backend),
+        normal(6, 8, grad=True),
+        normal(6, 8, seed=1),
+    )
+    for step in range(12):
+        with torch.compiler.set_stance("default" if step < 2 else "fail_on_recompile"):
+            values = [function(a, b, 0.1 + step / 70) for function in (compiled, loss)]
+        torch.testing.assert_close(*([x, *torch.autograd.grad(x, a)] for x in values), rtol=0, atol=0)
+
+
 def test_one_graph_serves_every_length_of_a_token_mask():
     def draw(length):
         return layer.random_token_mask(2, length, 0.75, seed=3, num_prefix=1)

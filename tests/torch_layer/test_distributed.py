@@ -1,31 +1,21 @@
 """Two gloo processes on loopback against the textbook formulas on the whole batch."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
 import cupyops
 import cupyops.torch as layer
 from tests import accuracy
-from tests.process import python
+from tests.ranks import on_ranks
 from tests.table.contrastive import FORMULAS, info_nce, nt_xent
-from tests.torch_layer import rank as script
-from tests.torch_layer.rank import LOSSES, RANKS, ROWS, Model, batch
+from tests.torch_layer.rank import LOSSES, RANKS, ROWS, Model, batch, findings
 from tests.torch_layer.tensors import array, normal
 
 
 @pytest.mark.parametrize("mode", ["eager", pytest.param("compile", marks=pytest.mark.full)])
 def test_two_ranks_equal_one_process(mode, tmp_path):
     """One test, so that the processes start once however the suite is spread over workers."""
-    with ThreadPoolExecutor(RANKS) as pool:
-        runs = [
-            pool.submit(python, script.__file__, rank, tmp_path, mode, GLOO_SOCKET_IFNAME="lo")
-            for rank in range(RANKS)
-        ]
-    for run in runs:
-        run.result()
-    ranks = [torch.load(tmp_path / f"{rank}.pt", map_location="cpu") for rank in range(RANKS)]
+    ranks = on_ranks(findings, RANKS, tmp_path, mode)
     for name in LOSSES:
         check_loss_and_averaged_gradients(name, ranks)
     for rank, found in enumerate(ranks):

@@ -52,6 +52,8 @@ def test_signatures_are_those_of_cupyops(name):
         expected.append(("device", keyword, None))
     if name in WITH_GROUP:
         expected.append(("group", keyword, None))
+    if name == "ema_update":
+        expected.append(("buffers", keyword, "keep"))
     if name == "info_nce_loss":
         expected.append(("gather_negatives", keyword, False))
     assert described(getattr(layer, name)) == expected

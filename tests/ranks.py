@@ -1,0 +1,42 @@
+"""Runs a function in several processes, which form a gloo group on loopback."""
+
+import datetime
+import importlib
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.process import python
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PATIENCE = datetime.timedelta(minutes=5)
+
+
+def on_ranks(function, ranks, folder, *words):
+    """What `function(rank, *words)` returns on each rank."""
+    name = function.__module__, function.__name__
+
+    def run(rank):
+        python("-m", __name__, *name, rank, ranks, folder, *words, GLOO_SOCKET_IFNAME="lo")
+        return torch.load(folder / f"{rank}.pt", map_location="cpu")
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(run, range(ranks)))
+
+
+def _be_a_rank(module, name, rank, ranks, folder, *words):
+    rank, ranks, folder = int(rank), int(ranks), Path(folder)
+    store = dist.FileStore(str(folder / "store"), ranks)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=PATIENCE)
+    torch.save(getattr(importlib.import_module(module), name)(rank, *words), folder / f"{rank}.pt")
+    dist.barrier()
+    # torch.compile keeps the group alive, and a gloo thread that is still busy aborts an orderly exit.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _be_a_rank(*sys.argv[1:])
