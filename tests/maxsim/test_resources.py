@@ -1,0 +1,139 @@
+"""What maxsim costs: launches, memory, bytes and machine code."""
+
+import itertools
+
+import cupy
+import pytest
+
+import cupyops as ops
+import cupysim
+from tests.maxsim.cases import make, on, run
+from tests.support import FLOATS, bfloat16, float16, float32
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+
+MIB = 2**20
+QUERY_TOKENS, DOC_TOKENS, WIDTH = 32, 180, 128
+USUAL, MORE_QUERIES, MORE_DOCS = (256, 512), (2560, 512), (256, 5120)
+
+
+def counted(function, queries, docs, dtype, width=WIDTH, **options):
+    """The launches, and the peak memory beyond the results."""
+    query, tokens = (
+        cupy.empty((queries, QUERY_TOKENS, width), dtype),
+        cupy.empty((docs, DOC_TOKENS, width), dtype),
+    )
+    masks = {"query_mask": cupy.empty(query.shape[:2], bool), "doc_mask": cupy.empty(tokens.shape[:2], bool)}
+    with cupysim.trace(execute=False) as trace:
+        function(query, tokens, **masks, **options)
+    gradients = 0 if function is ops.maxsim else query.nbytes + tokens.nbytes
+    assert trace.syncs == 0
+    return trace.launches, trace.peak_bytes - 4 * queries * docs - gradients
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("size", [USUAL, MORE_QUERIES, MORE_DOCS], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "precision", "workspace"),
+    [(bfloat16, "highest", 64 * MIB), (float32, "high", 64 * MIB), (float32, "highest", 136 * MIB)],
+    ids=str,
+)
+def test_memory_is_a_bounded_workspace_and_the_winners(size, dtype, precision, workspace):
+    """The products of the usual size alone are 2,880 MiB."""
+    rows = size[0] * QUERY_TOKENS
+    workspace += rows * (2 * WIDTH + 4) if precision == "high" else 0  # the rounded queries
+    assert counted(ops.maxsim, *size, dtype, precision=precision)[1] <= workspace
+    winners = 4 * rows * size[1]
+    assert (
+        counted(ops.value_and_grad(ops.maxsim), *size, dtype, precision=precision)[1] <= workspace + winners
+    )
+
+
+@pytest.mark.sim
+def test_the_usual_size_in_16_bits_takes_two_launches_for_each_pass():
+    launches, extra = counted(ops.maxsim, *USUAL, bfloat16)
+    assert (len(launches), extra) == (2, 16 * MIB)
+    launches, extra = counted(
+        ops.value_and_grad(ops.maxsim, grad=cupy.empty(USUAL, float32)), *USUAL, bfloat16
+    )
+    assert (len(launches), extra) == (4, 32 * MIB)
+    assert len(counted(ops.maxsim, *USUAL, float32, precision="high")[0]) == 4
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("size", [USUAL, MORE_DOCS], ids=str)
+@pytest.mark.parametrize(("dtype", "width"), [(float32, WIDTH), (bfloat16, 768)], ids=str)
+def test_both_passes_take_one_gemms_worth_in_large_blocks(size, dtype, width):
+    launches, _ = counted(ops.value_and_grad(ops.maxsim), *size, dtype, width)
+    products = size[0] * QUERY_TOKENS * size[1] * DOC_TOKENS
+    assert sum(launch.flops for launch in launches) == 2 * products * width
+    assert sum(launch.name == "cublas_gemm" for launch in launches) <= 1.1 * 4 * products / (128 * MIB)
+
+
+@pytest.mark.sim
+def test_a_corpus_is_read_where_it_lies_or_staged_in_chunks():
+    assert counted(ops.maxsim, 1, 100_000, bfloat16)[1] == 4 * QUERY_TOKENS * 100_000
+    assert counted(ops.maxsim, 1, 100_000, bfloat16, 96)[1] <= 64 * MIB
+
+
+@pytest.mark.sim
+def test_tensor_cores_write_no_product_and_the_backward_pass_reads_only_winners():
+    queries, docs = 4, 6
+    inputs = make((queries, QUERY_TOKENS), (docs, DOC_TOKENS), WIDTH, bfloat16, masked=False)
+    with cupysim.trace() as trace:
+        run(inputs)
+    tiles, dquery, ddocs = (launch for launch in trace.launches if "maxsim" in launch.name)
+    pairs = queries * QUERY_TOKENS * docs
+    assert tiles.flops == 2 * pairs * 192 * WIDTH  # three tiles of 64 tokens
+    assert tiles.bytes_read == inputs["docs"].nbytes + docs * inputs["query"].nbytes
+    assert (tiles.bytes_written, tiles.bank_conflicts) == (8 * pairs, 0)
+    assert (dquery.bytes_written, ddocs.bytes_written) == (inputs["query"].nbytes, inputs["docs"].nbytes)
+    assert dquery.flops == ddocs.flops == 0
+    assert dquery.bytes_read <= pairs * (2 * WIDTH + 8)
+    assert ddocs.bytes_read <= pairs * (2 * WIDTH + 4 + 4 * DOC_TOKENS)  # each token scans the winners
+
+
+def kernels_of(path, dtype, precision, width, tokens=64):
+    arrays = {name: cupy.asarray(x) for name, x in make((2, 3), (2, tokens), width, dtype).items()}
+    with on(path), launched_kernels() as kernels:
+        ops.maxsim(**arrays, precision=precision)
+        ops.maxsim_backward(1.0, **arrays, precision=precision)
+    return [kernel for kernel in kernels if "maxsim" in kernel.files[0]]
+
+
+def sample(usual, *axes):
+    return [
+        pytest.param(*case, id="-".join(map(str, case)), marks=() if case in usual else pytest.mark.full)
+        for case in itertools.product(*axes)
+    ]
+
+
+def assert_no_spills(code, kernel, architecture):
+    if architecture in SPILL_FREE:
+        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile", "architecture"),
+    sample(
+        [(float32, (128, 64), 80), (bfloat16, (128, 64), 90), (bfloat16, (256, 32), 80)],
+        (float16, bfloat16, float32),
+        [(64, 32), (64, 64), (128, 32), (128, 64), (192, 32), (256, 32)],
+        SPILL_FREE,
+    )
+    + sample([], [bfloat16], [(128, 64)], [86, 100, 120]),
+)
+def test_the_tile_kernel_compiles_to_tensor_cores_without_spills(dtype, tile, architecture):
+    kernels = [kernel for kernel in kernels_of("tiles", dtype, "high", *tile) if "tiles" in kernel.expression]
+    assert len(kernels) == 2
+    for kernel in kernels:
+        code = machine_code(kernel, architecture)
+        assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128")))
+        assert_no_spills(code, kernel, architecture)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture"), sample([(float32, 90), (bfloat16, 75)], FLOATS, ARCHITECTURES)
+)
+def test_the_other_kernels_compile_without_spills(dtype, architecture):
+    for kernel in set(kernels_of("blocks", dtype, "high", 64) + kernels_of("blocks", dtype, "high", 5)):
+        assert_no_spills(machine_code(kernel, architecture), kernel, architecture)

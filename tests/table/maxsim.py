@@ -1,0 +1,58 @@
+"""maxsim. The reference builds the whole (A, B, S, T) array."""
+
+import numpy as np
+import torch
+
+import cupyops as ops
+from tests import accuracy
+from tests.table.record import Op, by_torch, loss_type, normal, with_backward
+
+DOCS, QUERY_TOKENS, DOC_TOKENS = 8, 9, 11
+
+
+def maxsim(query, docs, query_mask=None, doc_mask=None, chosen_by=None):
+    """`chosen_by` is another query and docs, whose products pick the winners."""
+    if query_mask is None:
+        query_mask = torch.ones(query.shape[:2], dtype=torch.bool)
+    if doc_mask is None:
+        doc_mask = torch.ones(docs.shape[:2], dtype=torch.bool)
+    query_mask, doc_mask = query_mask != 0, doc_mask != 0
+    products = torch.einsum("asd,btd->abst", *chosen_by or (query, docs)).detach()
+    products = products.clamp(min=torch.finfo(products.dtype).min)  # so that padding loses even to -inf
+    winners = products.masked_fill(~doc_mask[None, :, None], -torch.inf).argmax(3)
+    # Only the pairs that count are multiplied under autograd, since 0 times a NaN elsewhere would be NaN.
+    a, b, s = torch.nonzero(query_mask[:, None] & doc_mask.any(1)[:, None], as_tuple=True)
+    terms = (query[a, s] * docs[b, winners[a, b, s]]).sum(1)
+    return query.new_zeros(len(query), len(docs)).index_put((a, b), terms, accumulate=True)
+
+
+def check_scores(got, expected, query, docs, *masks):
+    """Against the same score of absolute values."""
+    sizes = map(accuracy.magnitude, (query, docs))
+    magnitudes = by_torch(maxsim)(*sizes, *masks, chosen_by=(torch.tensor(query), torch.tensor(docs)))
+    accuracy.summed(got, expected, magnitudes)
+
+
+TOKENS = {
+    "query": lambda rng, shape: normal(rng, (shape[0], QUERY_TOKENS, shape[1])),
+    "docs": lambda rng, shape: normal(rng, (DOCS, DOC_TOKENS, shape[1])),
+}
+MASKS = {
+    "query_mask": lambda rng, shape: rng.random((shape[0], QUERY_TOKENS)) < 0.8,
+    "doc_mask": lambda rng, shape: (rng.random((DOCS, DOC_TOKENS)) < 0.7).astype(np.int64),
+}
+
+OPS = with_backward(
+    Op(
+        ops.maxsim,
+        TOKENS | MASKS,
+        by_torch(maxsim),
+        check=check_scores,
+        check_inputs=True,
+        result_type=loss_type,
+    ),
+    ops.maxsim_backward,
+    maxsim,
+    lambda rng, shape: normal(rng, (shape[0], DOCS)),
+    2,
+)
