@@ -5,7 +5,6 @@ and `value_and_grad` gives a loss together with the gradients that start the bac
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Final
 
@@ -45,33 +44,15 @@ class Network:
         dweights: list[cupy.ndarray] = []
         dbiases: list[cupy.ndarray] = []
         for layer in reversed(range(len(self.weights))):
-            dweights.insert(0, ops.matmul(self._inputs[layer], grad, transpose_a=True))
             dbiases.insert(0, ops.sum(grad, axis=0))
+            grad, dweight = ops.matmul_backward(grad, self._inputs[layer], self.weights[layer])
+            dweights.insert(0, dweight)
             if layer > 0:
-                grad = ops.matmul(grad, self.weights[layer], transpose_b=True)
                 grad = ops.gelu_backward(grad, self._outputs[layer - 1])
         return dweights + dbiases
 
     def embed(self, pixels: np.ndarray) -> cupy.ndarray:
         return ops.normalize(self.forward(pixels))
-
-
-class Adam:
-    """Its two moments are moving averages, which `ema_update` keeps for all parameters in one launch."""
-
-    def __init__(self, parameters: list[cupy.ndarray]) -> None:
-        self.parameters, self.steps = parameters, 0
-        self.means = [cupy.zeros_like(p) for p in parameters]
-        self.squares = [cupy.zeros_like(p) for p in parameters]
-
-    def step(self, gradients: list[cupy.ndarray], rate: float) -> None:
-        ops.ema_update(target=self.means, online=gradients, momentum=0.9)
-        ops.ema_update(target=self.squares, online=map(ops.square, gradients), momentum=0.999)
-        self.steps += 1
-        rate *= math.sqrt(1 - 0.999**self.steps) / (1 - 0.9**self.steps)  # both averages started at zero
-        for parameter, mean, square in zip(self.parameters, self.means, self.squares, strict=True):
-            direction = ops.multiply(mean, ops.rsqrt(ops.add(square, 1e-16)))
-            ops.subtract(parameter, ops.scale(direction, rate), out=parameter)
 
 
 # An objective draws a batch, runs the network, and gives the loss and the gradients of the batch's parts.
@@ -104,9 +85,18 @@ def train(
     network: Network, objective: Objective, digits: Digits, steps: int, rng: np.random.Generator
 ) -> Iterator[cupy.ndarray]:
     """Yields each step's loss, which stays on the device until someone reads it."""
-    optimizer = Adam(network.weights + network.biases)
+    params = network.weights + network.biases
+    # AdamW's state is two moving averages for each parameter: of its gradient, and of the gradient's square.
+    exp_avg, exp_avg_sq = ([cupy.zeros_like(p) for p in params] for _ in range(2))
     for step in range(steps):
         loss, gradients = objective(network, digits, rng)
         rate = LEARNING_RATE * min(1, 2 * (1 - step / steps))  # falls to zero over the second half
-        optimizer.step(network.backward(cupy.concatenate(gradients)), rate)
+        ops.adamw_update(  # one launch for all parameters
+            params=params,
+            grads=network.backward(cupy.concatenate(gradients)),
+            exp_avg=exp_avg,
+            exp_avg_sq=exp_avg_sq,
+            step=step + 1,
+            lr=rate,
+        )
         yield loss
