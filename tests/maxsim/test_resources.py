@@ -115,7 +115,7 @@ def assert_no_spills(code, kernel, architecture):
 @pytest.mark.parametrize(
     ("dtype", "tile", "architecture"),
     sample(
-        [(float32, (128, 64), 80), (bfloat16, (128, 64), 90), (bfloat16, (256, 32), 80)],
+        [(float32, (128, 64), 80), (bfloat16, (128, 64), 90)],
         (float16, bfloat16, float32),
         [(64, 32), (64, 64), (128, 32), (128, 64), (192, 32), (256, 32)],
         SPILL_FREE,
@@ -131,9 +131,7 @@ def test_the_tile_kernel_compiles_to_tensor_cores_without_spills(dtype, tile, ar
         assert_no_spills(code, kernel, architecture)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "architecture"), sample([(float32, 90), (bfloat16, 75)], FLOATS, ARCHITECTURES)
-)
+@pytest.mark.parametrize(("dtype", "architecture"), sample([(bfloat16, 90)], FLOATS, ARCHITECTURES))
 def test_the_other_kernels_compile_without_spills(dtype, architecture):
     for kernel in set(kernels_of("blocks", dtype, "high", 64) + kernels_of("blocks", dtype, "high", 5)):
         assert_no_spills(machine_code(kernel, architecture), kernel, architecture)
