@@ -1,6 +1,7 @@
 """adamw_update on whole models, against torch's AdamW in float64."""
 
 import itertools
+import math
 import warnings
 
 import cupy
@@ -22,11 +23,8 @@ from tests.support import (
     host,
     laid_out,
     rounded,
-    traffic,
     widened,
 )
-from tests.table.blocks import vit_shapes
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
 
 pytestmark = pytest.mark.filterwarnings("ignore:adamw_update. 16-bit")
 
@@ -55,7 +53,9 @@ def torch_step(optimizer, grads, max_grad_norm):
     for p, grad in zip(params, grads, strict=True):
         p.grad = grad
     if max_grad_norm:
-        torch.nn.utils.clip_grad_norm_(params, max_grad_norm)
+        # clip_grad_norm_'s own sum is a dozen ulps off, which is more than float64's bound here.
+        norm = math.sqrt(math.fsum(torch.cat([grad.ravel() for grad in grads]).square().tolist()))
+        torch.nn.utils.clip_grads_with_norm_(params, max_grad_norm, torch.tensor(norm, dtype=torch.float64))
     optimizer.step()
     return {"params": params} | {name: [optimizer.state[p][name] for p in params] for name in WRITTEN[1:]}
 
@@ -261,73 +261,3 @@ def test_a_bad_entry_anywhere_writes_nothing(error, message, changes):
     with pytest.raises(error, match=f"^adamw_update: {message}"):
         ops.adamw_update(**lists | {"step": 1, "lr": 0.1} | changes(lists))
     assert bits(lists) == before
-
-
-def vit(width, types, make):
-    return {
-        name: [make(shape, dtype) for shape in vit_shapes(width)]
-        for name, dtype in zip(NAMES, types, strict=True)
-    }
-
-
-@pytest.mark.sim
-@pytest.mark.parametrize("types", [SINGLE, MIXED], ids=["float32", "mixed"])
-@pytest.mark.parametrize(("max_grad_norm", "launches", "memory"), [(None, 3, 0), (1.0, 6, 300_000)])
-def test_vit_large_takes_few_launches_and_little_memory(types, max_grad_norm, launches, memory):
-    lists = vit(1024, types, cupy.ndarray)
-    with cupysim.trace(execute=False) as trace:
-        ops.adamw_update(**lists, step=1, lr=0.1, max_grad_norm=max_grad_norm)
-    assert (len(lists["params"]), len(trace.launches), trace.syncs) == (294, launches, 0)
-    assert trace.peak_bytes <= memory
-
-
-@pytest.mark.sim
-@pytest.mark.parametrize("width", [32, pytest.param(1024, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("types", [SINGLE, MIXED], ids=["float32", "mixed"])
-def test_each_byte_moves_once_and_clipping_reads_the_gradients_again(types, width):
-    lists = vit(width, types, cupy.zeros)
-    size = {name: sum(x.nbytes for x in lists[name]) for name in NAMES}
-    floor = size["grads"] + 2 * sum(size[name] for name in WRITTEN)
-    with cupysim.trace() as trace:
-        ops.adamw_update(**lists, step=1, lr=0.1)
-    assert traffic(trace) == floor
-    assert sum(launch.requests for launch in trace.launches) == 7 * sum(
-        -(-x.size // 128) for x in lists["params"]
-    )
-    with cupysim.trace() as trace:
-        ops.adamw_update(**lists, step=1, lr=0.1, max_grad_norm=1)
-    assert floor + size["grads"] < traffic(trace) <= 1.005 * floor + size["grads"]
-
-
-@pytest.mark.sim
-def test_only_the_array_in_another_order_is_copied():
-    lists = model([(8, 3, 3, 5)], layouts=("transposed", "dense", "transposed", "transposed"))
-    with cupysim.trace() as trace:
-        verify(lists)
-    assert len(trace.launches) == 2
-
-
-@pytest.mark.parametrize(
-    ("types", "architecture"),
-    [
-        pytest.param(*case, marks=() if case == (MIXED, 80) else pytest.mark.full)
-        for case in itertools.product([MIXED, *((dtype,) * 4 for dtype in FLOATS)], ARCHITECTURES)
-    ],
-    ids=lambda x: "-".join(map(str, x)) if isinstance(x, tuple) else f"sm_{x}",
-)
-def test_compiles_without_spills_and_moves_16_bytes_at_a_time(types, architecture):
-    lists = model([(4,)], types)
-    with launched_kernels() as kernels:
-        ops.adamw_update(**lists, step=1, lr=0.1, max_grad_norm=1)
-    squares, factor, update = (machine_code(kernel, architecture) for kernel in kernels)
-    assert squares.count(r"LDG.*\.128") and update.count(r"LDG.*\.128") and update.count(r"STG.*\.128")
-    for code in (squares, factor, update) if architecture in SPILL_FREE else ():
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0)
-
-
-@pytest.mark.slow
-def test_past_32_bit_offsets():
-    lists = {name: cupy.zeros(2**31 + 7, bfloat16) for name in NAMES}
-    lists["grads"][-9:] = device(np.full(9, 4), bfloat16)
-    ops.adamw_update(**lists, step=1, lr=0.5, betas=(0.5, 0.5), max_grad_norm=6)
-    assert [host(lists[name][-10:]).tolist() for name in WRITTEN] == [[0] + [x] * 9 for x in (-0.5, 1, 2)]

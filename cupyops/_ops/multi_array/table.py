@@ -46,12 +46,13 @@ class Table(NamedTuple):
     ) -> Iterator[tuple[Launch, int]]:
         """Each launch of `name<types of the lists, compute type, items in a pack, packs>`, and its blocks.
 
-        A kernel that `reduces` gets a double of shared memory for each thread.
+        The compute type is that of the whole entry, also for a kernel that takes only some `lists`. One that
+        `reduces` gets a double of shared memory for each thread.
         """
         starts, itemsizes = self.starts[lists], self.plan.itemsizes[lists]
         shared = THREADS * FLOAT64.itemsize if reduces else 0
         for types, group in self.plan.groups.items():
-            kernel, items = _kernel(file, name, types[lists], packs)
+            kernel, items = _kernel(file, name, types[lists], compute_type(promote(types)), packs)
             for first in group[:: _capacity(len(starts))]:
                 part = slice(first, min(first + _capacity(len(starts)), group.stop))
                 lengths = starts[0, part] // itemsizes[0, part] % items + self.plan.sizes[part]
@@ -120,9 +121,9 @@ def _overlapping(starts: np.ndarray, ends: np.ndarray, written: int) -> bool:
 
 
 @cache
-def _kernel(file: str, name: str, types: tuple[DType, ...], packs: int) -> tuple[Kernel, int]:
+def _kernel(file: str, name: str, types: tuple[DType, ...], real: DType, packs: int) -> tuple[Kernel, int]:
     """And the items in a pack."""
-    real, items = compute_type(promote(types)), PACK_BYTES // max(dtype.itemsize for dtype in types)
+    items = PACK_BYTES // max(dtype.itemsize for dtype in types)
     expression = template(name, *types, real, items, packs)
     return Kernel((file,), expression, real, assumes=(f"kMultiArrayThreads == {THREADS}",)), items
 
