@@ -46,7 +46,7 @@ def inputs(workload, dtype, size, device=DEVICE):
 def contenders(workload, dtype):
     if workload.autocast:
         return [OURS_TORCH, EAGER, COMPILED]
-    names = [OURS, *PEERS, *workload.extra_peers]
+    names = [OURS, *((EAGER, COMPILED) if workload.plain else PEERS), *workload.extra_peers]
     if workload.tensor_cores and dtype == "bfloat16":
         names.append(OURS_CUBLAS)
     if hasattr(cupyops.torch, workload.function):
@@ -55,7 +55,7 @@ def contenders(workload, dtype):
 
 
 def prepare(workload, contender, tensors):
-    """The call to time, which takes no arguments. For an in-place update it returns `target`."""
+    """The call to time, which takes no arguments. For an in-place update it returns what it `writes`."""
     if workload.autocast:
         return training_step(workload, contender, tensors)
     if contender in (OURS, OURS_CUBLAS, CUPY):
@@ -69,7 +69,7 @@ def prepare(workload, contender, tensors):
             _on_tensors(workload, contender), workload.wrt
         )
     call = partial(function, **arrays, **_options(workload, contender))
-    return lambda: arrays["target"] if (results := call()) is None else results
+    return lambda: [arrays[name] for name in workload.writes] if (results := call()) is None else results
 
 
 def _options(workload, contender):
@@ -91,7 +91,7 @@ def training_step(workload, contender, tensors):
 
     def step():
         loss = forward()
-        loss.backward()
+        (loss.sum() if loss.ndim else loss).backward()
         results = [loss]
         for leaf in leaves.values():
             results.append(leaf.grad)
@@ -104,7 +104,7 @@ def training_step(workload, contender, tensors):
 def _on_tensors(workload, contender):
     if contender == OURS_TORCH:
         return getattr(cupyops.torch, workload.function)
-    function = getattr(plain_torch, workload.function)
+    function = workload.plain or getattr(plain_torch, workload.function)
     if contender == EAGER:
         return function
     assert contender == COMPILED
@@ -124,7 +124,8 @@ def _with_autograd(loss, wrt):
 def expected(workload, tensors):
     """The results of torch eager on float32 copies of the inputs, without autocast."""
     copies = tree_map(lambda x: x.to(torch.float32, copy=True) if x.is_floating_point() else x, tensors)
-    return [x.detach() for x in tree_leaves(prepare(replace(workload, autocast=False), EAGER, copies)())]
+    call = (training_step if workload.autocast else prepare)(replace(workload, autocast=False), EAGER, copies)
+    return [x.detach() for x in tree_leaves(call())]
 
 
 def _as_float_tensor(x):

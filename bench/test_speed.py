@@ -13,6 +13,8 @@ import torch
 import cupyops as ops
 import cupysim
 from bench import contenders
+from bench.adamw import ADAMW_WORKLOADS
+from bench.maxsim import MAXSIM_STEPS, MAXSIM_WORKLOADS
 from bench.measure import HostTimer, manual_clock
 from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
 from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
@@ -38,8 +40,9 @@ def each_workload(needed):
 
     The steps under autocast come first. The peers that take seconds to compile come last, in the same order.
     """
-    typed = [(workload, dtype) for workload in AUTOCAST_WORKLOADS for dtype in ("float32", "bfloat16")]
-    typed += [(workload, dtype) for dtype in ("bfloat16", "float32") for workload in WORKLOADS]
+    steps, kernels = AUTOCAST_WORKLOADS + MAXSIM_STEPS, WORKLOADS + MAXSIM_WORKLOADS + ADAMW_WORKLOADS
+    typed = [(workload, dtype) for workload in steps for dtype in ("float32", "bfloat16")]
+    typed += [(workload, dtype) for dtype in ("bfloat16", "float32") for workload in kernels]
     cases = [
         (workload, dtype, contender)
         for workload, dtype in typed

@@ -30,6 +30,8 @@ class Workload:
     series: str = ""  # workloads of one series are plotted against their rows
     precision: str | None = None  # passed to cupyops only
     autocast: bool = False  # a training step on tensors under bfloat16 autocast, timed by the wall clock
+    plain: Callable | None = None  # its torch peer, if that is not in plain_torch; it then has none in CuPy
+    writes: tuple[str, ...] = ("target",)  # if it works in place
 
 
 def dense(*names):

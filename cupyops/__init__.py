@@ -25,6 +25,7 @@ from ._ops.activations import (
     swiglu,
     swiglu_backward,
 )
+from ._ops.adamw import adamw_update
 from ._ops.arithmetic import (
     abs,
     add,
@@ -107,7 +108,8 @@ from ._ops.math import (
     tan,
     tanh,
 )
-from ._ops.matmul import matmul
+from ._ops.matmul import matmul, matmul_backward
+from ._ops.maxsim import maxsim, maxsim_backward
 from ._ops.multi_similarity import multi_similarity_loss, multi_similarity_loss_backward
 from ._ops.queue import enqueue
 from ._ops.reductions import max, mean, min, sum
@@ -121,6 +123,7 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "adamw_update",
     "add",
     "asin",
     "asinh",
@@ -175,8 +178,11 @@ __all__ = [
     "margin_softmax_loss",
     "margin_softmax_loss_backward",
     "matmul",
+    "matmul_backward",
     "max",
     "maximum",
+    "maxsim",
+    "maxsim_backward",
     "mean",
     "min",
     "minimum",

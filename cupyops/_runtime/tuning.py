@@ -48,12 +48,21 @@ class Tuning:
     pairs_max_whole_row: int = 32768  # columns; up to this a block has whole rows, and so about 1,024 or more
     pairs_window_bytes: int = 128 << 20  # of the sums of one window of class weights
 
+    # maxsim
+    maxsim_chunk_bytes: int = 64 << 20  # of the maxima and the staged tokens of the documents at work
+    maxsim_block_bytes: int = 128 << 20  # of one block of products from cuBLAS
+    maxsim_block_rows: int = 8192  # query tokens in such a block
+    maxsim_tokens_per_thread: int = 16  # longer documents are shared by a team
+    maxsim_docs_per_thread: int = 64  # serial additions in the query's gradient, which bound its rounding
+
     # Barlow Twins
     barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²
     barlow_min_rows_per_thread: int = 32  # which pay for a team's reduction
 
-    # ema_update, gather_rows and its gradient
+    # ema_update, adamw_update, gather_rows and its gradient
     ema_packs_per_thread: int = 4
+    adamw_packs_per_thread: int = 2  # of each of its four arrays
+    adamw_norm_packs_per_thread: int = 8
     gather_words_per_thread: int = 4
     scatter_packs_per_thread: int = 2
     scatter_first_run: int = 128  # keys that are sorted by counting; a power of two
@@ -61,6 +70,7 @@ class Tuning:
 
     # matmul
     matmul_max_calls: int = 64  # batches that need more cuBLAS calls are copied into one stride instead
+    matmul_copy_bytes: int = 8 << 20  # of one such copy, which must still save that many calls
 
 
 TUNING = Tuning()

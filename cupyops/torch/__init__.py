@@ -33,6 +33,7 @@ from ._losses import (
     triplet_margin_loss,
 )
 from ._masks import random_mask, random_token_mask
+from ._maxsim import maxsim
 from ._metric import margin_softmax_loss, multi_similarity_loss
 from ._queue import enqueue
 
@@ -52,6 +53,7 @@ __all__ = [
     "info_nce_loss",
     "leaky_relu",
     "margin_softmax_loss",
+    "maxsim",
     "multi_similarity_loss",
     "normalize",
     "nt_xent_loss",

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import float32
-from tests.table import activations, blocks, contrastive, elementwise, reductions, rows
+from tests.table import activations, blocks, contrastive, elementwise, maxsim, reductions, rows, training_step
 
 OPS = [
     *elementwise.OPS,
@@ -12,6 +12,8 @@ OPS = [
     *rows.OPS,
     *blocks.OPS,
     *contrastive.OPS,
+    *maxsim.OPS,
+    *training_step.OPS,
 ]
 
 

@@ -9,6 +9,7 @@ WRT = {
     ops.byol_loss: (("prediction",), ()),
     ops.triplet_margin_loss: (("anchor", "positive", "negative"), ()),
     ops.barlow_twins_loss: (("z1", "z2"), ()),
+    ops.maxsim: (("query", "docs"), ()),
     ops.nt_xent_loss: (("z1", "z2"), ("temperature",)),
     ops.info_nce_loss: (("query", "key"), ("negatives", "temperature")),
     ops.clip_loss: (("image", "text"), ("logit_scale",)),
