@@ -7,9 +7,7 @@ import cupy
 
 from .._runtime.call import Array, Call, Real
 from .._runtime.tuning import TUNING
-from .multi_array import Description, Table, listed, table_of, updating
-
-__all__ = ["ema_update", "listed", "update_by_address"]
+from .multi_array import Description, Table, table_of, updating
 
 
 def ema_update(*, target: Array | Iterable[Array], online: Array | Iterable[Array], momentum: Real) -> None:

@@ -55,6 +55,27 @@ class Network:
         return ops.normalize(self.forward(pixels))
 
 
+class Adam:
+    """Its state is two moving averages for each parameter: of its gradient, and of the gradient's square."""
+
+    def __init__(self, parameters: list[cupy.ndarray]) -> None:
+        self.parameters, self.steps = parameters, 0
+        self.means = [cupy.zeros_like(p) for p in parameters]
+        self.squares = [cupy.zeros_like(p) for p in parameters]
+
+    def step(self, gradients: list[cupy.ndarray], rate: float) -> None:
+        self.steps += 1
+        ops.adamw_update(  # one launch for all parameters
+            params=self.parameters,
+            grads=gradients,
+            exp_avg=self.means,
+            exp_avg_sq=self.squares,
+            step=self.steps,
+            lr=rate,
+            weight_decay=0.0,
+        )
+
+
 # An objective draws a batch, runs the network, and gives the loss and the gradients of the batch's parts.
 Objective = Callable[[Network, Digits, np.random.Generator], tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]]
 
@@ -85,18 +106,9 @@ def train(
     network: Network, objective: Objective, digits: Digits, steps: int, rng: np.random.Generator
 ) -> Iterator[cupy.ndarray]:
     """Yields each step's loss, which stays on the device until someone reads it."""
-    params = network.weights + network.biases
-    # AdamW's state is two moving averages for each parameter: of its gradient, and of the gradient's square.
-    exp_avg, exp_avg_sq = ([cupy.zeros_like(p) for p in params] for _ in range(2))
+    optimizer = Adam(network.weights + network.biases)
     for step in range(steps):
         loss, gradients = objective(network, digits, rng)
         rate = LEARNING_RATE * min(1, 2 * (1 - step / steps))  # falls to zero over the second half
-        ops.adamw_update(  # one launch for all parameters
-            params=params,
-            grads=network.backward(cupy.concatenate(gradients)),
-            exp_avg=exp_avg,
-            exp_avg_sq=exp_avg_sq,
-            step=step + 1,
-            lr=rate,
-        )
+        optimizer.step(network.backward(cupy.concatenate(gradients)), rate)
         yield loss

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._ops import ema
+from .._ops.multi_array import listed
 from .._runtime.call import Real
 from .._runtime.dtypes import FLOATS
 from . import _sharded
@@ -67,7 +68,7 @@ def _tensors(call: TorchCall, argument: str, model: Model) -> list[Tensor]:
         return list(model.parameters())
     if isinstance(model, Mapping):
         raise TypeError(call.message(argument, "be a module, a tensor or a list of tensors", "a mapping"))
-    tensors = ema.listed(call, argument, model)
+    tensors = listed(call, argument, model)
     for i, x in enumerate(tensors):
         if not isinstance(x, Tensor):
             call.tensor(argument if x is model else f"{argument}[{i}]", x)
