@@ -131,7 +131,7 @@ def test_two_rows_standardise_to_signs_so_that_only_eps_gives_a_gradient(width):
 @each_form
 @pytest.mark.parametrize("threshold", [0, 100])
 def test_either_form_at_any_shape_and_rows_split_over_blocks(shape, threshold):
-    with tuning.override(barlow_gram_rows_per_column=threshold, barlow_min_rows_per_thread=1):
+    with tuning.override(barlow_gram_rows_per_column=threshold, columns_min_rows_per_thread=1):
         verify(*views(shape, 0.1), float32)
         verify(*views(shape, 0.1), bfloat16)
 

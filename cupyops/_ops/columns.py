@@ -1,0 +1,77 @@
+"""Launches the kernels that run down the columns of a matrix, as kernels_cu/ops/columns.cuh maps them."""
+
+from typing import Any
+
+from .._engines.map import record_copy
+from .._engines.reduce import reduce
+from .._runtime import params
+from .._runtime.dtypes import DType, promote
+from .._runtime.launch import Kernel, Launch
+from .._runtime.layout import WARP, Shape, Team, ceil_div, ceil_log2
+from .._runtime.plan import HostFloat, Plan, View
+from .._runtime.tuning import TUNING
+
+THREADS = 256
+
+
+class Columns:
+    """The grid for `depth` matrices of one shape, of which each thread holds `items` adjacent columns."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        shape: Shape,
+        items: int,
+        *,
+        depth: int = 1,
+        most_across: int = WARP,
+        split: bool = True,
+    ) -> None:
+        """Up to `most_across` threads of a block lie side by side, and the rest share their rows."""
+        self.plan, (self.rows, self.width), self.items = plan, shape, items
+        packs = ceil_div(self.width, items)
+        spacing_bits = ceil_log2(min(packs, most_across))
+        self._team = Team(ceil_log2(THREADS) - spacing_bits, spacing_bits)
+        across = ceil_div(packs, 1 << spacing_bits)
+        splits = ceil_div(wanted_blocks(plan), across * depth) if split else 1
+        fewest_rows = self._team.size * TUNING.columns_min_rows_per_thread
+        self._per_split = max(ceil_div(self.rows, splits), fewest_rows)
+        self.splits = max(ceil_div(self.rows, self._per_split), 1)
+        self.grid, self.column_blocks = (across, self.splits), ceil_div(self.width, THREADS)
+
+    def record(self, kernel: Kernel, grid: Shape, *arguments: Any, sums: int = 0, **fields: Any) -> None:
+        """The kernel's params are `columns`, then `fields`. A thread gives `sums` reals to a reduction."""
+        columns = {"team": self._team, "rows": self.rows, "width": self.width}
+        packed = params.pack(columns=columns | {"rows_per_split": self._per_split}, **fields)
+        kernel = kernel._replace(assumes=(f"kColumnThreads == {THREADS}", *kernel.assumes))
+        shared = THREADS * sums * kernel.real.itemsize
+        self.plan.launch(Launch(kernel, grid, THREADS, packed, shared), *arguments)
+
+
+def wanted_blocks(plan: Plan) -> int:
+    return plan.hardware.multiprocessors * TUNING.blocks_per_multiprocessor
+
+
+def merged_splits(plan: Plan, splits: View) -> View:
+    """Their sum over the first axis."""
+    if splits.shape[0] == 1:
+        return splits[0]
+    return reduce(plan, "sum", splits, (0,), plan.empty(splits.shape[1:], splits.dtype), tuned=True)
+
+
+def with_dense_rows(plan: Plan, *views: View) -> list[View]:
+    """Each in their common type."""
+    dtype = promote(z.dtype for z in views)
+    return [
+        z if z.dtype == dtype and z.layout.byte_strides[-1] == dtype.itemsize else record_copy(plan, z, dtype)
+        for z in views
+    ]
+
+
+def host_and_device(
+    plan: Plan, scalar: View | HostFloat, dtype: DType
+) -> tuple[HostFloat | float, View | None]:
+    """A scalar as two arguments of a kernel, which reads the second unless that is null."""
+    if isinstance(scalar, HostFloat):
+        return scalar, None
+    return 0.0, scalar if scalar.dtype == dtype else record_copy(plan, scalar, dtype)
