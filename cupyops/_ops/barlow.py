@@ -15,7 +15,7 @@ from .._runtime.dtypes import compute_type
 from .._runtime.plan import HostFloat, Plan, View
 from .._runtime.tuning import TUNING
 from .arguments import NonNegative, Precision
-from .columns import host_and_device, merged_splits, with_dense_rows
+from .columns import host_and_device, with_dense_rows
 from .declaration import Arguments, Op, Request, Spec
 from .two_views import (
     LARGEST_WEIGHT,
@@ -24,6 +24,7 @@ from .two_views import (
     TwoViewLoss,
     check_matrices,
     common_type,
+    own_rows,
     wide_type,
 )
 
@@ -71,20 +72,25 @@ class _BarlowTwins(TwoViewLoss):
         self, plan: Plan, args: Arguments, views: list[View], request: Request, view: int, out: View
     ) -> None:
         statistics, totals, standardised, weights = request.state
-        (rows, width), gram = out.shape, weights.shape[0] == 2
+        (rows, width), mine, gram = views[0].shape, own_rows(request, out), weights.shape[0] == 2
         product = plan.empty(out.shape, compute_type(views[0].dtype))
         if gram:
-            blas.record_gemm(plan, weights[1 - view], standardised[view], product)
+            blas.record_gemm(plan, weights[1 - view][mine], standardised[view], product)
         else:
-            blas.record_gemm(plan, standardised[1 - view], weights[0] if view else weights[0].mT, product)
+            blas.record_gemm(
+                plan, standardised[1 - view][mine], weights[0] if view else weights[0].mT, product
+            )
 
-        kernels = _Kernels(plan, views[0], views[1], totals.dtype, view)
-        own, other, splits = views[view], views[1 - view], plan.empty((kernels.splits, width), totals.dtype)
-        kernels.launch("column_projections", (), own, statistics, product, splits, sums=kernels.items)
+        kernels = _Kernels(plan, views[0], views[1], totals.dtype, view, mine)
+        own, other, projections = views[view], views[1 - view], plan.empty((width,), totals.dtype)
+        with kernels.summed_into(projections) as splits:
+            kernels.launch("column_projections", (), own, statistics, product, splits, sums=kernels.items)
+        if request.ranks:
+            request.ranks.record_all_reduce(plan, projections, "sum")
         kernels.launch(
             "gradient",
             (out.dtype,),
-            *(own, other, statistics, totals, product, merged_splits(plan, splits)),
+            *(own, other, statistics, totals, product, projections),
             args.eps,
             args.lambda_param * gram,
             args.lambda_param * (1 / (rows * _weight_scale(own, gram))),
@@ -166,9 +172,24 @@ def barlow_twins_loss(
 ) -> cupy.ndarray:
     """Σ (1 - Cᵢᵢ)² + lambda_param · Σᵢ≠ⱼ Cᵢⱼ², where C = cross_correlation(z1, z2, standardize=True).
 
-    For (rows, width) views with at least two rows. Where the rows are fewer than three quarters of the
-    width, two rows × rows matrices stand in for C, which is never formed. With precision="high", float32
-    views' standardised columns are rounded to float16 for their products alone.
+    Where N < 0.75 D, two N × N matrices stand in for C, which is never formed.
+
+    Args:
+        z1, z2: (N, D), the embeddings of two views, with N ≥ 2.
+        lambda_param: the weight of the redundancy between columns.
+        eps: added to each column's biased variance.
+        precision: with "high", the standardised columns of float32 views are rounded to float16 for their
+            products alone.
+
+    Returns:
+        A scalar: float32, or float64 for float64 views.
+
+    Example:
+        >>> z = cupy.asarray([[1.0, 1.0], [-1.0, -1.0]])
+        >>> round(float(cupyops.barlow_twins_loss(z, z)), 6)  # only the two correlations of 1 cost anything
+        0.01
+
+    Zbontar et al., "Barlow Twins: Self-Supervised Learning via Redundancy Reduction", 2021.
     """
     return BARLOW_TWINS.forward(z1, z2, lambda_param, eps, precision)
 

@@ -1,5 +1,7 @@
 """Launches the kernels that run down the columns of a matrix, as kernels_cu/ops/columns.cuh maps them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._engines.map import record_copy
@@ -26,8 +28,13 @@ class Columns:
         depth: int = 1,
         most_across: int = WARP,
         split: bool = True,
+        covered: range | None = None,
     ) -> None:
-        """Up to `most_across` threads of a block lie side by side, and the rest share their rows."""
+        """Up to `most_across` threads of a block lie side by side, and the rest share their rows.
+
+        The grid takes the `covered` rows, by default all.
+        """
+        self._covered = range(shape[0]) if covered is None else covered
         self.plan, (self.rows, self.width), self.items = plan, shape, items
         packs = ceil_div(self.width, items)
         spacing_bits = ceil_log2(min(packs, most_across))
@@ -35,17 +42,26 @@ class Columns:
         across = ceil_div(packs, 1 << spacing_bits)
         splits = ceil_div(wanted_blocks(plan), across * depth) if split else 1
         fewest_rows = self._team.size * TUNING.columns_min_rows_per_thread
-        self._per_split = max(ceil_div(self.rows, splits), fewest_rows)
-        self.splits = max(ceil_div(self.rows, self._per_split), 1)
+        self._per_split = max(ceil_div(len(self._covered), splits), fewest_rows)
+        self.splits = max(ceil_div(len(self._covered), self._per_split), 1)
         self.grid, self.column_blocks = (across, self.splits), ceil_div(self.width, THREADS)
 
     def record(self, kernel: Kernel, grid: Shape, *arguments: Any, sums: int = 0, **fields: Any) -> None:
         """The kernel's params are `columns`, then `fields`. A thread gives `sums` reals to a reduction."""
         columns = {"team": self._team, "rows": self.rows, "width": self.width}
+        columns |= {"first_row": self._covered.start, "end_row": self._covered.stop}
         packed = params.pack(columns=columns | {"rows_per_split": self._per_split}, **fields)
         kernel = kernel._replace(assumes=(f"kColumnThreads == {THREADS}", *kernel.assumes))
         shared = THREADS * sums * kernel.real.itemsize
         self.plan.launch(Launch(kernel, grid, THREADS, packed, shared), *arguments)
+
+    @contextmanager
+    def summed_into(self, total: View) -> Iterator[View]:
+        """An array like `total` for each split. The block's launches write them, and then they are added."""
+        splits = total if self.splits == 1 else self.plan.empty((self.splits, *total.shape), total.dtype)
+        yield splits
+        if self.splits > 1:
+            reduce(self.plan, "sum", splits, (0,), total, tuned=True)
 
 
 def wanted_blocks(plan: Plan) -> int:

@@ -1,4 +1,8 @@
-"""What Barlow Twins and VICReg share: two (rows, width) views, their columns' statistics, their products."""
+"""What Barlow Twins and VICReg share: two (rows, width) views, their columns' statistics, their products.
+
+With a group, every rank has the rows of all ranks and computes the same loss. It then makes the gradients of
+its own rows alone, so no gradient crosses the network.
+"""
 
 from typing import Any
 
@@ -11,6 +15,7 @@ from .._runtime.layout import PACK_BYTES, Shape
 from .._runtime.plan import Plan, View
 from .columns import Columns, merged_splits, with_dense_rows
 from .declaration import Arguments, Op, Request, Spec
+from .ranks import grad_of_all_ranks
 
 TOTALS = 3  # the last fields of the statistics, summed over the columns: two variances and a loss
 LARGEST_WEIGHT = 2.0**15  # so that small weights are still normal numbers in float16
@@ -18,13 +23,15 @@ _MOMENTS = 5
 
 
 class TwoViewKernels(Columns):
-    """The kernels of one `file`, over two matrices of one type. `view` is whose gradient they make."""
+    """The kernels of one `file`, over two matrices of one type. A gradient is that of `view`'s `own` rows."""
 
     file: str
     fields: int  # rows of the statistics
 
-    def __init__(self, plan: Plan, x: View, y: View, wide: DType, view: int = 0) -> None:
-        super().__init__(plan, x.shape, PACK_BYTES // x.dtype.itemsize)
+    def __init__(
+        self, plan: Plan, x: View, y: View, wide: DType, view: int = 0, own: range | None = None
+    ) -> None:
+        super().__init__(plan, x.shape, PACK_BYTES // x.dtype.itemsize, covered=own)
         self._x, self._y, self._wide = x, y, wide
         self._params: dict[str, Any] = {
             "row_strides": [z.layout.strides(z.shape)[0] for z in (x, y)],
@@ -57,32 +64,40 @@ class TwoViewLoss(Op):
 
     is_loss = True
     capturable = saves_always = False
+    gathered, own_gradients = ("z1", "z2"), True
     value_of_no_columns = 0.0
 
     def check(self, call: Call, args: Arguments) -> None:
         check_matrices(call, args)
         call.shape("z2", args.z2.shape, args.z1.shape, "z1")
-        if (rows := args.z1.shape[0]) < 2:
+        if (rows := _whole(args, "z1").shape[0]) < 2:
             raise ValueError(call.message("z1", "have at least two rows to take a variance over", rows))
 
     def result(self, args: Arguments) -> Spec:
         return Spec((), compute_type(common_type(args)))
 
+    def gradient(self, args: Arguments, name: str) -> Spec:
+        z = getattr(args, name)
+        return Spec(z.shape, z.dtype)
+
     def shape_and_types(self, args: Arguments) -> tuple[Shape, DType, DType]:
-        """A view's shape, the type of the statistics, and that of the products' operands."""
+        """A view's shape over all ranks, the type of the statistics, and that of the products' operands."""
         dtype = common_type(args)
         # The operands are scaled to a known range, so bfloat16 too can have float16's three more bits.
         work = FLOAT16 if product_type(dtype, args.precision).itemsize == 2 else dtype
-        return (*args.z1.shape, 0, 0)[:2], wide_type(dtype), work
+        return (*_whole(args, "z1").shape, 0, 0)[:2], wide_type(dtype), work
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
         if args.z1.size == 0:
             if request.value:
                 record_assign(plan, request.value, self.value_of_no_columns)
             return
-        views = with_dense_rows(plan, args.z1, args.z2)
+        views = with_dense_rows(plan, _whole(args, "z1"), _whole(args, "z2"))
         if not request.resumed:
             self.record_forward(plan, args, views, request)
+        if request.gradients:
+            grad = grad_of_all_ranks(plan, request.ranks, request.grad, self.result(args).dtype)
+            request = request._replace(grad=grad)
         for name, gradient in request.gradients.items():
             self.record_gradient(plan, args, views, request, self.gradients.index(name), gradient)
 
@@ -92,8 +107,19 @@ class TwoViewLoss(Op):
     def record_gradient(
         self, plan: Plan, args: Arguments, views: list[View], request: Request, view: int, out: View
     ) -> None:
-        """The gradient with respect to one view, with one product."""
+        """The gradient with respect to this rank's rows of one view, with one product."""
         raise NotImplementedError
+
+
+def _whole(args: Arguments, name: str) -> Any:
+    """A view with the rows of all ranks."""
+    gathered = getattr(args, f"gathered_{name}", None)
+    return getattr(args, name) if gathered is None else gathered
+
+
+def own_rows(request: Request, gradient: View) -> range:
+    rows = gradient.shape[0]
+    return range(request.rank * rows, (request.rank + 1) * rows)
 
 
 def check_matrices(call: Call, args: Arguments) -> None:

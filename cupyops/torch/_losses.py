@@ -1,17 +1,30 @@
-"""Cosine similarity, the losses with one term for each row, and Barlow Twins."""
+"""Cosine similarity, the losses with one term for each row, and those on the statistics of a batch.
 
+With `group` the statistics are over the rows of all ranks, so every rank gets the same result. The ranks'
+average of the parameters' gradients is then that of one process on the whole batch.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
-from .._ops import barlow, cosine, triplet
+from .._ops import barlow, cosine, sigreg, sinkhorn, triplet, vicreg
 from .._ops.arguments import Precision, Reduction
 from .._runtime.call import Real
 from ._binder import Binding
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _cosine_similarity = Binding(cosine.SIMILARITY)
 _cosine_embedding_loss = Binding(cosine.EMBEDDING)
 _byol_loss = Binding(cosine.BYOL)
 _triplet_margin_loss = Binding(triplet.TRIPLET)
-_barlow_twins_loss = Binding(barlow.BARLOW_TWINS, added=("precision",))
+_barlow_twins_loss = Binding(barlow.BARLOW_TWINS, added=("precision", "gathered_z1", "gathered_z2", "group"))
+_vicreg_loss = Binding(vicreg.VICREG)
+_sigreg_loss = Binding(sigreg.SIGREG)
+_sinkhorn_center = Binding(sinkhorn.SINKHORN)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, *, dim: int = -1, eps: Real = 1e-8) -> Tensor:
@@ -57,7 +70,54 @@ def byol_loss(
 
 
 def barlow_twins_loss(
-    z1: Tensor, z2: Tensor, *, lambda_param: Real = 5e-3, eps: Real = 1e-5, precision: Precision = "highest"
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    lambda_param: Real = 5e-3,
+    eps: Real = 1e-5,
+    precision: Precision = "highest",
+    group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """Σ (1 - Cᵢᵢ)² + lambda_param · Σᵢ≠ⱼ Cᵢⱼ², where C = cross_correlation(z1, z2, standardize=True)."""
-    return _barlow_twins_loss(z1, z2, lambda_param, eps, precision)
+    return _barlow_twins_loss(z1, z2, lambda_param, eps, precision, group=group)
+
+
+def vicreg_loss(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    lambda_param: Real = 25.0,
+    mu_param: Real = 25.0,
+    nu_param: Real = 1.0,
+    eps: Real = 1e-4,
+    precision: Precision = "highest",
+    group: "ProcessGroup | None" = None,
+) -> Tensor:
+    """λ mean (z1 − z2)² + μ/2 Σ_views mean relu(1 − √(var + eps)) + ν Σ_views ‖offdiag cov‖² / width."""
+    return _vicreg_loss(z1, z2, lambda_param, mu_param, nu_param, eps, precision, group=group)
+
+
+def sigreg_loss(
+    z: Tensor, directions: Tensor, *, knots: int = 17, t_max: Real = 3.0, group: "ProcessGroup | None" = None
+) -> Tensor:
+    """LeJEPA's distance of z @ directions from a standard normal, for (N, D) or (V, N, D), and (D, M).
+
+    `directions` are used as given, and get no gradient. With `group` all ranks must pass the same ones, and
+    may have different numbers of rows.
+    """
+    return _sigreg_loss(z, directions, knots, t_max, group=group)
+
+
+def sinkhorn_center(
+    logits: Tensor,
+    *,
+    temperature: Tensor | Real = 0.05,
+    iterations: int = 3,
+    group: "ProcessGroup | None" = None,
+) -> Tensor:
+    """The (K,) vector c, of mean 0, for which softmax((logits − c) / temperature) is SwAV's assignment.
+
+    It is a constant to autograd, as in SwAV. With `group` the ranks may have different numbers of rows.
+    """
+    with torch.no_grad():
+        return _sinkhorn_center(logits, temperature, iterations, group=group)

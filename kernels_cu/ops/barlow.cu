@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kColumnThreads)
   const Standard<W, N> standard(strip, statistics, view);
   Values<W, N> sums = {};
   strip.template each_row<4>(
-      [&](i64 r) { return Both{strip.load(x.row(r)), strip.load(product + r * strip.width)}; },
+      [&](i64 r) { return Both{strip.load(x.row(r)), strip.load(product + params.covered(r))}; },
       [&](i64, const auto& packs) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -134,10 +134,10 @@ __global__ void __launch_bounds__(kColumnThreads)
   }
 
   const auto fetch = [&](i64 r) {
-    return Both{Both{strip.load(x.row(r)), strip.load(y.row(r))}, strip.load(product + r * strip.width)};
+    return Both{Both{strip.load(x.row(r)), strip.load(y.row(r))}, strip.load(product + params.covered(r))};
   };
   strip.template each_row<2>(fetch, [&](i64 r, const auto& packs) {
-    strip.store(out + r * strip.width, [&](int i) {
+    strip.store(out + params.covered(r), [&](int i) {
       const W views = of_x[i] * x.shifted(packs.first.first, i) + of_y[i] * y.shifted(packs.first.second, i);
       return a.inverse[i] * (views + constant[i] + of_product[i] * packs.second[i]);
     });

@@ -14,6 +14,7 @@ constexpr int kColumnThreads = 256;
 struct Columns {
   Team team;
   i64 rows, width;
+  i64 first_row, end_row;  // the grid covers these: all rows, or for a gradient this rank's
   i64 rows_per_split;
 };
 
@@ -38,8 +39,9 @@ struct Strip {
       : team(columns.team), rows(columns.rows), width(columns.width) {
     column = (i64(blockIdx.x) * team.per_block() + team.number()) * N;
     span = Span<N>::of(column, width);
-    begin = blockIdx.y * columns.rows_per_split + team.member();
-    end = span.any() ? min((blockIdx.y + 1) * columns.rows_per_split, rows) : 0;
+    const i64 split = columns.first_row + blockIdx.y * columns.rows_per_split;
+    begin = split + team.member();
+    end = span.any() ? min(split + columns.rows_per_split, columns.end_row) : 0;
     step = team.size();
   }
 

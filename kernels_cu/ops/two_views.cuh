@@ -10,6 +10,9 @@ struct TwoViewParams {
   Columns columns;
   i64 row_strides[2];  // of z1 and z2
   i64 view;            // whose gradient is made
+
+  // Where row r starts in an array that has only the rows that the grid covers.
+  __device__ i64 covered(i64 r) const { return (r - columns.first_row) * columns.width; }
 };
 
 constexpr int kMoments = 5;

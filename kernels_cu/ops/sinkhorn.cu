@@ -1,0 +1,188 @@
+// Sinkhorn-Knopp on Q = exp(x / T), which is never formed. Scaling column k is subtracting cₖ from its
+// logits, and scaling the rows is a softmax. So a round is
+//   cₖ += T log Σᵢ softmax((xᵢ - c) / T)ₖ,
+// and the first, which comes before any row is scaled, is cₖ = T log Σᵢ exp(xᵢₖ / T).
+//
+// c is kept in two parts: the column's largest logit, its peak, and a small offset. The peak is subtracted
+// first, and takes a large mean with it. No exponential is then above 1, and no column's sum below 1 / width.
+// A row or a column with nothing but -inf takes no part.
+//
+// ops/columns.cuh has the thread mapping of `sum_columns`.
+#include "common/indexing.cuh"
+#include "ops/columns.cuh"
+
+namespace cupyops {
+
+constexpr int kRowsPerWarp = 8;  // of `sum_rows`, so that they share its loads of c
+
+template <int Axes>
+struct LogitsParams {
+  Columns columns;
+  Shape<Axes> row_shape;
+  Strides<Axes> row_strides;
+  i64 column_stride;
+  i64 columns_per_split;  // of `sum_rows`
+
+  __device__ i64 row(i64 r) const { return row_strides.offset(row_shape.unravel(r)); }
+};
+
+struct VectorParams {
+  Columns columns;
+};
+
+// A temperature on the device has not been checked. One that underflows C becomes its least normal number.
+template <class C>
+__device__ C temperature_of(C host, const C* device) {
+  if (device && !(0 < *device && *device <= kLargest<C>)) return not_a_number<C>();
+  return maximum(device ? *device : host, 4 / kLargest<C>);
+}
+
+// c for N columns. In the first round there are no offsets yet.
+template <class C, int N>
+struct Centre {
+  Values<C, N> peak, offset;
+
+  __device__ Centre(const C* peaks, const C* offsets, i64 column, Span<N> span) {
+    const auto high = Pack<C, N>::load(peaks + column, span);
+    const auto low = offsets ? Pack<C, N>::load(offsets + column, span) : Pack<C, N>{};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      peak[i] = maximum(high[i], -kLargest<C>);  // so that a column of -inf stays -inf
+      offset[i] = low[i];
+    }
+  }
+  __device__ C subtract_from(C x, int i) const { return (x - peak[i]) - offset[i]; }
+};
+
+// Σ exp(v / T) over part of a row, as `sum` · exp(max / T). The maximum starts finite, so that a part with
+// nothing but -inf has the sum 0 and not NaN.
+template <class C>
+struct alignas(2 * sizeof(C)) RowSum {
+  C max = -kLargest<C>, sum = 0;
+
+  __device__ RowSum merged(const RowSum& other, C inverse_temperature) const {
+    const RowSum high = max < other.max ? other : *this, low = max < other.max ? *this : other;
+    return {high.max, high.sum + low.sum * fast_exp((low.max - high.max) * inverse_temperature)};
+  }
+};
+
+// The RowSum of x - c for each row, over the split of the columns that blockIdx.y picks. A warp takes
+// kRowsPerWarp rows, and its lanes take adjacent packs of each.
+template <class T, class C, int N, int Axes>
+__global__ void __launch_bounds__(kColumnThreads)
+    sum_rows(const __grid_constant__ LogitsParams<Axes> params, const T* logits, const C* peaks,
+             const C* offsets, C host_temperature, const C* device_temperature, RowSum<C>* row_sums) {
+  const Team warp{5, 0};
+  const i64 rows = params.columns.rows, stride = params.column_stride;
+  const i64 first = (i64(blockIdx.x) * warp.per_block() + warp.number()) * kRowsPerWarp;
+  if (first >= rows) return;
+  const C inverse = 1 / temperature_of(host_temperature, device_temperature);
+  const i64 begin = blockIdx.y * params.columns_per_split;
+  const i64 end = min(begin + params.columns_per_split, params.columns.width);
+
+  Values<const T*, kRowsPerWarp> starts;
+#pragma unroll
+  for (int r = 0; r < kRowsPerWarp; ++r) starts[r] = logits + params.row(min(first + r, rows - 1));
+  Values<RowSum<C>, kRowsPerWarp> sums;
+  for (i64 column = begin + warp.member() * N; column < end; column += kWarp * N) {
+    const auto span = Span<N>::of(column, end);
+    Values<Pack<T, N>, kRowsPerWarp> packs;
+#pragma unroll
+    for (int r = 0; r < kRowsPerWarp; ++r) {
+      packs[r] = Pack<T, N>::load(starts[r] + column * stride, span, stride, T(-infinity<C>()));
+    }
+    const Centre<C, N> centre(peaks, offsets, column, span);
+#pragma unroll
+    for (int r = 0; r < kRowsPerWarp; ++r) {
+      RowSum<C> next{sums[r].max};
+#pragma unroll
+      for (int i = 0; i < N; ++i) next.max = fmax(next.max, centre.subtract_from(packs[r][i], i));
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        next.sum += fast_exp((centre.subtract_from(packs[r][i], i) - next.max) * inverse);
+      }
+      sums[r] = {next.max, fma(sums[r].sum, fast_exp((sums[r].max - next.max) * inverse), next.sum)};
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kRowsPerWarp; ++r) {
+    const auto total =
+        warp.reduce(sums[r], [&](const auto& a, const auto& b) { return a.merged(b, inverse); });
+    if (warp.member() == 0 && first + r < rows) row_sums[blockIdx.y * rows + first + r] = total;
+  }
+}
+
+// Merges the splits of `sum_rows`. A thread takes a row.
+template <class C>
+__global__ void __launch_bounds__(kColumnThreads)
+    merge_row_sums(const __grid_constant__ VectorParams params, const RowSum<C>* parts, i64 splits,
+                   C host_temperature, const C* device_temperature, RowSum<C>* row_sums) {
+  const i64 rows = params.columns.rows, row = i64(blockIdx.x) * kColumnThreads + threadIdx.x;
+  if (row >= rows) return;
+  const C inverse = 1 / temperature_of(host_temperature, device_temperature);
+  RowSum<C> total;
+#pragma unroll 8
+  for (i64 split = 0; split < splits; ++split) total = total.merged(parts[split * rows + row], inverse);
+  row_sums[row] = total;
+}
+
+// This split's column sums of exp((x - c) / T), each row divided by its own sum unless those are null.
+template <class T, class C, int N, int Axes>
+__global__ void __launch_bounds__(kColumnThreads)
+    sum_columns(const __grid_constant__ LogitsParams<Axes> params, const T* logits, const C* peaks,
+                const C* offsets, C host_temperature, const C* device_temperature, const RowSum<C>* row_sums,
+                C* column_sums) {
+  const Strip<N> strip(params.columns);
+  const Centre<C, N> centre(peaks, offsets, strip.column, strip.span);
+  const C inverse = 1 / temperature_of(host_temperature, device_temperature);
+  Values<C, N> sums = {};
+  const auto fetch = [&](i64 r) {
+    return Both{strip.load(logits + params.row(r), params.column_stride),
+                row_sums ? row_sums[r] : RowSum<C>{0, 1}};
+  };
+  strip.template each_row<4>(fetch, [&](i64, const auto& row) {
+    const C share = row.second.sum == 0 ? 0 : fast_reciprocal(row.second.sum);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      sums[i] += share * fast_exp((centre.subtract_from(row.first[i], i) - row.second.max) * inverse);
+    }
+  });
+  strip.store_sums(column_sums + blockIdx.y * strip.width, sums);
+}
+
+template <class C>
+__device__ bool takes_part(C peak) {
+  return peak != -infinity<C>();
+}
+
+// The new offsets, and each block's sum and count of the cₖ that take part. A thread takes a column.
+// A factor common to all sums changes nothing, and is divided out lest the offsets grow with each round.
+template <class C>
+__global__ void __launch_bounds__(kColumnThreads)
+    move_centre(const __grid_constant__ VectorParams params, const C* column_sums, const C* peaks,
+                const C* old_offsets, C host_temperature, const C* device_temperature, C* offsets,
+                Values<double, 2>* shares) {
+  const i64 column = own_column();
+  Values<double, 2> share = {};
+  if (column < params.columns.width) {
+    const C sum = column_sums[column], common = column_sums[0] == 0 ? 1 : column_sums[0];
+    C offset = old_offsets ? old_offsets[column] : 0;
+    if (sum != 0) offset += temperature_of(host_temperature, device_temperature) * log(sum / common);
+    offsets[column] = offset;
+    if (takes_part(peaks[column])) share = {double(peaks[column]) + offset, 1};
+  }
+  share = block_sum(share);
+  if (threadIdx.x == 0) shares[blockIdx.x] = share;
+}
+
+// c less its mean, from the `total` of the shares. A thread takes a column.
+template <class C>
+__global__ void __launch_bounds__(kColumnThreads)
+    finish_centre(const __grid_constant__ VectorParams params, const C* peaks, const C* offsets,
+                  const double* total, C* out) {
+  const i64 column = own_column();
+  if (column >= params.columns.width) return;
+  out[column] = takes_part(peaks[column]) ? C((peaks[column] - total[0] / total[1]) + offsets[column]) : 0;
+}
+
+}  // namespace cupyops
