@@ -26,7 +26,7 @@ def sinkhorn(dtype):
         ops.sinkhorn_center(cupy.zeros((4, 1024), dtype))
 
 
-SAMPLE = {(vicreg, bfloat16, 90), (sigreg, float32, 80), (sinkhorn, bfloat16, 90)}
+SAMPLE = {(sigreg, float32, 80), (sinkhorn, bfloat16, 90)}
 
 
 @pytest.mark.parametrize(

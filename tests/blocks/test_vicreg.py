@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cupyops as ops
+import cupysim
 from cupyops._runtime import tuning
 from tests import accuracy, passes
 from tests.blocks.test_barlow import TALL, WIDE, each_form, traced, views
@@ -176,6 +177,24 @@ def test_every_way_to_ask_gives_the_same_bits(shape):
     for view in (1, 0, 1):  # a backward pass leaves what was saved as it is
         (gradient,) = passes.backward(ops.vicreg_loss, named, saved, 3.0, (f"z{view + 1}",))
         assert host(gradient).tobytes() == expected[view]
+
+
+@pytest.mark.sim
+@each_form
+def test_a_rank_multiplies_its_own_rows_alone(shape):
+    whole = dict(zip(("z1", "z2"), map(device, views(shape)), strict=True))
+    (rows, width), tensors = (
+        shape,
+        [torch.tensor(widened(host(z)), requires_grad=True) for z in whole.values()],
+    )
+    expected, _ = torch.autograd.grad(vicreg(*tensors), tensors)
+    own, ranks = {name: z[rows // 2 :] for name, z in whole.items()}, {"gathered": whole, "rank": 1}
+    with tuning.override(columns_min_rows_per_thread=1):
+        _, saved = passes.forward(ops.vicreg_loss, own, **ranks)
+        with cupysim.trace() as trace:
+            (gradient,) = passes.backward(ops.vicreg_loss, own, saved, 1.0, ("z1",), **ranks)
+    check_vicreg_gradient(host(gradient), expected[rows // 2 :].numpy())
+    assert sum(launch.flops for launch in trace.launches) == rows * width * min(shape)
 
 
 @pytest.mark.sim

@@ -37,7 +37,7 @@ def rows_of(x, rows, rank):
 def batch(rows, rank):
     """Two views, whose means differ from rank to rank."""
     a = random(15, FEATURES, seed=1) + torch.arange(15)[:, None] / 5
-    return [rows_of(x, rows, rank) for x in (a, a + random(15, FEATURES, seed=2))]
+    return [rows_of(x, rows, rank).float() for x in (a, a + random(15, FEATURES, seed=2))]
 
 
 def logits(rows, rank):
@@ -49,14 +49,14 @@ def logits(rows, rank):
 def apply(name, loss, z1, z2, **more):
     if name != "sigreg_loss":
         return loss(z1, z2, **more)
-    return loss(torch.stack([z1, z2]), (random(z1.shape[1], 9, seed=4) / 2).to(z1.device), **more)
+    return loss(torch.stack([z1, z2]), (random(z1.shape[1], 9, seed=4) / 2).bfloat16().to(z1), **more)
 
 
 class Model(torch.nn.Module):
     def __init__(self, name, loss, width):
         super().__init__()
         self.name, self.loss = name, loss
-        self.towers = torch.nn.Parameter(random(2, FEATURES, width, seed=3) / 3)
+        self.towers = torch.nn.Parameter(random(2, FEATURES, width, seed=3).float() / 3)
 
     def forward(self, a, b, **more):
         return apply(self.name, self.loss, a @ self.towers[0], b @ self.towers[1], **more)
@@ -92,8 +92,8 @@ def findings(group, prepare):
         parallel = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
         value = parallel(*views, group=group)
         value.backward()
-        # Each rank's loss has a weight of its own, and only the second view has a gradient.
-        z1, z2 = (x.float() for x in views)
+        # In 16 bits. Each rank's loss has a weight of its own, and only the second view has a gradient.
+        z1, z2 = (x.bfloat16() for x in views)
         weighted = (rank + 1) * apply(name, loss, z1, z2.requires_grad_(), group=group)
         found[case] = value.detach(), model.towers.grad, *torch.autograd.grad(weighted, z2)
     for rows in SINKHORN_ROWS:

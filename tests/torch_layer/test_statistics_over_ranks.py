@@ -57,17 +57,18 @@ def test_two_and_three_ranks_equal_one_process(mode, tmp_path):
 
 def check_loss(name, width, rows, ranks):
     (formula, check_gradient), count = FORMULAS[name], len(ranks)
-    whole, views = Model(name, formula, width), batch(rows, slice(count))
-    value = whole(*views)
+    whole, views = Model(name, formula, width).double(), batch(rows, slice(count))
+    value = whole(*(x.double() for x in views))
     value.backward()
     for got, averaged, _ in ranks:
         accuracy.loss_value(array(got), array(value))
         accuracy.close(array(averaged), array(whole.towers.grad), accuracy.PAIRS)
 
-    z1, z2 = (x.float().double() for x in views)
+    z1, z2 = (x.bfloat16().double() for x in views)
     weighted = sum(range(1, count + 1)) * apply(name, formula, z1, z2.requires_grad_())
     own = [gradient for *_, gradient in ranks]
     assert [len(gradient) for gradient in own] == list(rows[:count])
+    assert {gradient.dtype for gradient in own} == {torch.bfloat16}
     check_gradient(array(torch.cat(own)), array(*torch.autograd.grad(weighted, z2)))
 
 
