@@ -14,6 +14,7 @@ import cupyops as ops
 import cupysim
 from bench import contenders
 from bench.adamw import ADAMW_WORKLOADS
+from bench.batch_statistics import STATISTICS_STEPS, STATISTICS_WORKLOADS
 from bench.maxsim import MAXSIM_STEPS, MAXSIM_WORKLOADS
 from bench.measure import HostTimer, manual_clock
 from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
@@ -40,7 +41,8 @@ def each_workload(needed):
 
     The steps under autocast come first. The peers that take seconds to compile come last, in the same order.
     """
-    steps, kernels = AUTOCAST_WORKLOADS + MAXSIM_STEPS, WORKLOADS + MAXSIM_WORKLOADS + ADAMW_WORKLOADS
+    steps = [*AUTOCAST_WORKLOADS, *MAXSIM_STEPS, *STATISTICS_STEPS]
+    kernels = [*WORKLOADS, *MAXSIM_WORKLOADS, *ADAMW_WORKLOADS, *STATISTICS_WORKLOADS]
     typed = [(workload, dtype) for workload in steps for dtype in ("float32", "bfloat16")]
     typed += [(workload, dtype) for dtype in ("bfloat16", "float32") for workload in kernels]
     cases = [

@@ -113,9 +113,12 @@ from ._ops.maxsim import maxsim, maxsim_backward
 from ._ops.multi_similarity import multi_similarity_loss, multi_similarity_loss_backward
 from ._ops.queue import enqueue
 from ._ops.reductions import max, mean, min, sum
+from ._ops.sigreg import sigreg_loss, sigreg_loss_backward
+from ._ops.sinkhorn import sinkhorn_center
 from ._ops.softmax import nt_xent_softmax, softmax, softmax_backward
 from ._ops.triplet import triplet_margin_loss, triplet_margin_loss_backward
 from ._ops.value_and_grad import value_and_grad
+from ._ops.vicreg import vicreg_loss, vicreg_loss_backward
 
 __version__ = "0.1.0"
 
@@ -215,10 +218,13 @@ __all__ = [
     "sigmoid",
     "sigmoid_backward",
     "sign",
+    "sigreg_loss",
+    "sigreg_loss_backward",
     "silu",
     "silu_backward",
     "sin",
     "sinh",
+    "sinkhorn_center",
     "softmax",
     "softmax_backward",
     "softplus",
@@ -236,5 +242,7 @@ __all__ = [
     "triplet_margin_loss",
     "triplet_margin_loss_backward",
     "value_and_grad",
+    "vicreg_loss",
+    "vicreg_loss_backward",
     "where",
 ]

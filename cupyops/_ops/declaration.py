@@ -19,6 +19,7 @@ from .._runtime.layout import Layout, Shape
 from .._runtime.memory import overlap, same_elements
 from .._runtime.plan import HostFloat, Plan, PlanCache, View
 from .arguments import Rule, rules_of
+from .ranks import Ranks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The op's arguments by name. An array is a View, a float a HostFloat, and any other is what it is.
@@ -42,6 +43,7 @@ class Task(NamedTuple):
     resumed: bool = False  # an earlier call ran the forward pass, and this one brings its state
     rank: int = 0  # among those whose arrays were gathered
     ahead: bool = False  # the gradients are for an incoming 1 and stay unrounded, for the caller to scale
+    ranks: Ranks | None = None  # the process group, if the call has one
 
 
 class Request(NamedTuple):
@@ -54,6 +56,7 @@ class Request(NamedTuple):
     grad: Any  # the incoming gradient, a View, a HostFloat or a float, if there are `gradients`
     gradients: dict[str, View]
     rank: int
+    ranks: Ranks | None
 
 
 DECLARED: dict[Callable[..., Any], "Op"] = {}
@@ -73,6 +76,7 @@ class Op:
     elementwise = False  # over arrays of one shape, so that it may run on any part of them
     in_place = False  # whether `out` may be an input, element for element
     gathered: tuple[str, ...] | None = None  # what a rank needs of all ranks; `gathered_x` is x of them all
+    own_gradients = False  # whether a rank makes its rows' whole gradients, so that none return to owners
 
     name: str
     rules: dict[str, Rule]
@@ -182,9 +186,8 @@ class Op:
             grad, specs = 1.0, {name: spec._replace(dtype=result.dtype) for name, spec in specs.items()}
         gradients = {name: target(spec) for name, spec in specs.items()}
         differentiated = task.save or bool(task.wrt)
-        self.record(
-            plan, args, Request(value, saved, task.resumed, differentiated, grad, gradients, task.rank)
-        )
+        request = Request(value, saved, task.resumed, differentiated, grad, gradients, task.rank, task.ranks)
+        self.record(plan, args, request)
         return plan.finish()
 
     # The public functions on arrays. Each takes the arguments of the `def` in order.

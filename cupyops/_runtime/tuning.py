@@ -55,9 +55,10 @@ class Tuning:
     maxsim_tokens_per_thread: int = 16  # longer documents are shared by a team
     maxsim_docs_per_thread: int = 64  # serial additions in the query's gradient, which bound its rounding
 
-    # Barlow Twins
+    # Barlow Twins, VICReg, SIGReg and Sinkhorn
     barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²
-    barlow_min_rows_per_thread: int = 32  # which pay for a team's reduction
+    columns_min_rows_per_thread: int = 32  # which pay for a team's reduction
+    sinkhorn_min_packs_per_thread: int = 4  # of each of its rows, likewise
 
     # ema_update, adamw_update, gather_rows and its gradient
     ema_packs_per_thread: int = 4

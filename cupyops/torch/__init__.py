@@ -30,7 +30,10 @@ from ._losses import (
     byol_loss,
     cosine_embedding_loss,
     cosine_similarity,
+    sigreg_loss,
+    sinkhorn_center,
     triplet_margin_loss,
+    vicreg_loss,
 )
 from ._masks import random_mask, random_token_mask
 from ._maxsim import maxsim
@@ -65,10 +68,13 @@ __all__ = [
     "selu",
     "siglip_loss",
     "sigmoid",
+    "sigreg_loss",
     "silu",
+    "sinkhorn_center",
     "softmax",
     "softplus",
     "supcon_loss",
     "swiglu",
     "triplet_margin_loss",
+    "vicreg_loss",
 ]

@@ -23,18 +23,25 @@ def gather(
 
     Unless those and the `compared` ones have one shape and type on all ranks, every rank gets a ValueError.
     """
-    if not isinstance(group, dist.ProcessGroup):
-        needed = "be None or a process group that this rank is in"
-        raise TypeError(call.message("group", needed, type_name(group)))
+    _check_group(call, group)
     every = {**tensors, **compared}
     detached = [x.detach() for x in every.values()]
     return _gather(detached, len(tensors), call.name, " ".join(every), group.group_name, group.size())
+
+
+def _check_group(call: Call, group: object) -> None:
+    if not isinstance(group, dist.ProcessGroup):
+        needed = "be None or a process group that this rank is in"
+        raise TypeError(call.message("group", needed, type_name(group)))
 
 
 def gather_arguments(
     call: Call, group: "dist.ProcessGroup", named: dict[str, Any], names: Sequence[str], local: Sequence[str]
 ) -> list[Tensor | None]:
     """Each of `names` over all ranks, or None if absent or `local`. The first argument is compared too."""
+    if not names:  # the op's plan does all its communication
+        _check_group(call, group)
+        return []
     sent = {name: named[name] for name in names if named[name] is not None and name not in local}
     first = next(iter(named))
     joined = gather(call, group, sent, {} if first in sent else {first: named[first]})
@@ -86,15 +93,20 @@ def _compare(call: Call, tensors: dict[str, Tensor], group: "dist.ProcessGroup")
     metadata = [
         _Metadata(1, len(x) if x.ndim else 0, x.numel(), _TYPES.index(x.dtype)) for x in tensors.values()
     ]
-    # Where the group can send host memory, the host need not wait for the device.
-    device = "cpu" if "cpu:" in dist.get_backend_config(group) else next(iter(tensors.values())).device
-    own = torch.tensor(metadata + [_Metadata()] * (_MOST_TENSORS - len(metadata)), device=device)
+    own = metadata + [_Metadata()] * (_MOST_TENSORS - len(metadata))
     names = [*tensors, *["the optional tensors"] * (_MOST_TENSORS - len(metadata))]
-    every = _joined(own[None], group).transpose(0, 1).tolist()
+    every = numbers_by_rank(own, group, next(iter(tensors.values())).device)
     for name, by_rank in zip(names, every, strict=True):
         if any(each != by_rank[0] for each in by_rank):
             got = ", ".join(f"{_Metadata(*each)} on rank {rank}" for rank, each in enumerate(by_rank))
             raise ValueError(call.message(name, "have the same rows, width and type on every rank", got))
+
+
+def numbers_by_rank(own: Sequence[Any], group: "dist.ProcessGroup", device: torch.device) -> list[list[Any]]:
+    """For each of these integers, or tuples of them, those of all ranks."""
+    # Where the group can send host memory, the host need not wait for the device.
+    sent = torch.tensor([own], device="cpu" if "cpu:" in dist.get_backend_config(group) else device)
+    return _joined(sent, group).transpose(0, 1).tolist()
 
 
 def _empty_joined(x: Tensor, ranks: int) -> Tensor:

@@ -81,7 +81,7 @@ class Operators:
 
     def _fake_forward(self, *arguments: Any) -> Any:
         inputs = self._schema.unpack(arguments)
-        args = self._specs(inputs)
+        args = self._specs(inputs, self._op.gathered_names)
         specs = [self._op.result(args), *(self._op.state(args) if inputs.save else ())]
         return self._returned([self._empty(inputs, spec) for spec in specs])
 

@@ -18,6 +18,7 @@ from . import _distributed
 from ._bridge import TORCH_TYPES
 from ._call import TorchCall
 from ._library import is_special
+from ._ranks import Group
 
 _HOST_FLOATS = (float, np.floating)
 
@@ -111,11 +112,11 @@ def run(op: Op, task: Task, values: Sequence[Any], dispatched: bool = False) -> 
 
 
 def forward_task(group: str | None, save: bool, wrt: tuple[str, ...] = ()) -> Task:
-    return Task(True, wrt, save, False, _rank(group))
+    return Task(True, wrt, save, False, _rank(group), ranks=None if group is None else Group(group))
 
 
 def backward_task(group: str | None, wrt: tuple[str, ...], resumed: bool) -> Task:
-    return Task(False, wrt, False, resumed, _rank(group))
+    return Task(False, wrt, False, resumed, _rank(group), ranks=None if group is None else Group(group))
 
 
 def _rank(group: str | None) -> int:
@@ -128,5 +129,5 @@ def return_to_owners(
     """Replaces each gathered array's gradient by this rank's rows of the ranks' sum, rounded only then."""
     named = dict(zip((*op.rules, *op.gathered_names), values, strict=False))
     for i, name in enumerate(wrt):
-        if named.get(f"gathered_{name}") is not None:
+        if named.get(f"gathered_{name}") is not None and not op.own_gradients:
             gradients[i] = _distributed.own_share(gradients[i], group).to(named[name].dtype)

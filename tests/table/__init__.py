@@ -3,7 +3,17 @@
 import pytest
 
 from tests.support import float32
-from tests.table import activations, blocks, contrastive, elementwise, maxsim, reductions, rows, training_step
+from tests.table import (
+    activations,
+    batch_statistics,
+    blocks,
+    contrastive,
+    elementwise,
+    maxsim,
+    reductions,
+    rows,
+    training_step,
+)
 
 OPS = [
     *elementwise.OPS,
@@ -14,6 +24,7 @@ OPS = [
     *contrastive.OPS,
     *maxsim.OPS,
     *training_step.OPS,
+    *batch_statistics.OPS,
 ]
 
 

@@ -10,6 +10,8 @@ WRT = {
     ops.triplet_margin_loss: (("anchor", "positive", "negative"), ()),
     ops.barlow_twins_loss: (("z1", "z2"), ()),
     ops.maxsim: (("query", "docs"), ()),
+    ops.vicreg_loss: (("z1", "z2"), ()),
+    ops.sigreg_loss: (("z",), ()),
     ops.nt_xent_loss: (("z1", "z2"), ("temperature",)),
     ops.info_nce_loss: (("query", "key"), ("negatives", "temperature")),
     ops.clip_loss: (("image", "text"), ("logit_scale",)),

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 SLOW_CYCLES = 400_000_000  # about a fifth of a second
 CONTRASTIVE = {loss.__name__ for loss in FORMULAS}
-CALL_CUBLAS = {*CONTRASTIVE, "barlow_twins_loss", "cross_correlation"}
+CALL_CUBLAS = {*CONTRASTIVE, "barlow_twins_loss", "vicreg_loss", "sigreg_loss", "cross_correlation"}
 
 
 def blank(op):
