@@ -10,7 +10,7 @@ import scipy.special
 
 import cupyops as ops
 from tests import accuracy
-from tests.support import FLOATS, bfloat16, device, float32, host, rounded, widened
+from tests.support import FLOATS, bfloat16, device, float32, float64, host, rounded, widened
 from tests.table import each_op_and_type, rows
 from tests.table.record import run_and_verify
 
@@ -114,3 +114,27 @@ def test_cosine_of_all_pairs_by_broadcasting():
     rng = np.random.default_rng(0)
     shapes = {"grad": (5, 6), "x1": (5, 1, 9), "x2": (6, 9)}
     run_and_verify(op, {name: rounded(rng.normal(size=shape), bfloat16) for name, shape in shapes.items()})
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(float32, 1e-25), (float32, 3e-20), (float64, 1e-200)])
+@pytest.mark.parametrize("eps", [0, 1e-5])
+def test_rows_whose_squares_underflow(dtype, scale, eps):
+    x, y, eps = device([3 * scale, 4 * scale], dtype), device([4, 3], dtype), eps * scale
+    np.testing.assert_allclose(host(ops.normalize(x, eps=eps)), [0.6, 0.8], rtol=1e-6)
+    np.testing.assert_allclose(host(ops.normalize(x, eps=10 * scale)), [0.3, 0.4], rtol=1e-6)
+    gradient = np.array([1.12, -0.84]) / (5 * scale)
+    np.testing.assert_allclose(host(ops.normalize_backward(y, x, eps=eps)), gradient, rtol=1e-5)
+    cosine, (dy, dx) = ops.value_and_grad(ops.cosine_similarity)(y, x, eps=eps)
+    np.testing.assert_allclose(host(cosine), 0.96, rtol=1e-6)
+    np.testing.assert_allclose(host(dx), gradient / 5, rtol=1e-5)
+    np.testing.assert_allclose(host(dy), [-0.0336, 0.0448], rtol=1e-5)
+    assert host(ops.byol_loss(x, x, eps=eps)) <= 1e-6
+
+
+def test_rows_in_which_only_some_threads_hold_tiny_values():
+    """A thread's 16 squares add up to about 2^-80, below which it scales them."""
+    x1, x2 = rounded(np.random.default_rng(0).normal(size=(2, 3, 9001)) * 2.0**-42, float32)
+    u1, u2 = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in map(widened, (x1, x2)))
+    accuracy.activation(host(ops.normalize(cupy.asarray(x1), eps=0)), u1)
+    cosines = ops.cosine_similarity(cupy.asarray(x1), cupy.asarray(x2), eps=0)
+    rows.check_cosine(host(cosines), np.sum(u1 * u2, 1))

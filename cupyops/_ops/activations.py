@@ -10,11 +10,13 @@ import cupy
 
 from .._engines.map import assign
 from .._engines.map.family import Family, Gradient, checked_pair
-from .._engines.reduce import sum_to_shape
+from .._engines.row import RowOp, run_rows
 from .._runtime.call import Array, Call, Operand, Real
-from .._runtime.dtypes import FLOATS, compute_type, promote
-from .._runtime.plan import Plan
+from .._runtime.dtypes import FLOATS, promote
+from .._runtime.layout import axes_of, in_memory_order, merged
+from .._runtime.plan import Plan, View
 from .declaration import Arguments, Function, Op, Request, Spec
+from .rowwise import on_device
 
 Approximation: TypeAlias = Literal["none", "tanh", "sigmoid"]
 Pair: TypeAlias = tuple[cupy.ndarray, cupy.ndarray]
@@ -83,7 +85,7 @@ class _Activation(Op):
 
 
 class _Prelu(_Activation):
-    """Each element's share of alpha's gradient stays unrounded, for the Reduce engine to sum."""
+    """The gradient with respect to alpha is a sum, so it takes the Row engine."""
 
     def check(self, call: Call, args: Arguments) -> None:
         call.broadcasts_to("alpha", args.alpha.shape, args.x.shape)
@@ -102,14 +104,28 @@ class _Prelu(_Activation):
         dx, dalpha = request.gradients.get("x"), request.gradients.get("alpha")
         if request.value:
             return super().record(plan, args, request)
-        function = (
-            "prelu_backward" if dx and dalpha else "prelu_backward_alpha" if dalpha else "leaky_relu_backward"
-        )
-        operands = {"grad": request.grad, "x": args.x} | ({"alpha": args.alpha} if dx else {})
-        shares = plan.empty(args.x.shape, compute_type(self.result(args).dtype), args.x.layout.order)
-        self._value.record(plan, self.name, function, operands, [x for x in (dx, dalpha and shares) if x])
-        if dalpha:
-            sum_to_shape(plan, shares, dalpha)
+        if dalpha is None:
+            operands = {"grad": request.grad, "x": args.x, "alpha": args.alpha}
+            return self._value.record(
+                plan, self.name, "leaky_relu_backward", operands, [request.gradients["x"]]
+            )
+        grad = on_device(plan, request.grad, self.result(args).dtype)
+        arrays = [args.x, grad, args.alpha, dalpha, dx or dalpha]
+        x, grad, alpha, dalpha, long_dx = _in_long_rows(arrays) if args.x.size else arrays
+        op = RowOp("prelu.cuh", "PreluBackward", stats=0)
+        run_rows(plan, op, x.shape, x.ndim - 1, [x, grad], [dx and long_dx, dalpha], weight=alpha)
+
+
+def _in_long_rows(arrays: list[View]) -> list[View]:
+    """The same elements on as few axes as possible, the last of which is the first array's densest."""
+    shape = arrays[0].shape
+    axes = merged(in_memory_order(axes_of(shape, [x.layout.strides(shape) for x in arrays]), 0), len(arrays))
+
+    def view(i: int, x: View) -> View:
+        sizes = tuple(axis.size if axis.strides[i] or i == 0 else 1 for axis in axes)
+        return x.strided(sizes, [axis.strides[i] * x.dtype.itemsize for axis in axes])
+
+    return [view(i, x) for i, x in enumerate(arrays)]
 
 
 RELU = _Activation("relu")

@@ -5,13 +5,13 @@ a zero gradient. A row whose squared norm overflows gives NaN.
 """
 
 import itertools
+import math
 
 import cupy
 
-from .._engines.reduce import sum_to_shape
 from .._engines.row import RowOp, run_rows
 from .._runtime.call import Array, Call, Operand
-from .._runtime.dtypes import compute_type, promote
+from .._runtime.dtypes import promote
 from .._runtime.layout import Shape
 from .._runtime.plan import Plan
 from .arguments import Axis, Finite, NonNegative, Numbers, Reduction
@@ -36,17 +36,13 @@ class _Similarity(Op):
         return Spec(shape[:axis] + shape[axis + 1 :], promote([args.x1.dtype, args.x2.dtype]))
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
-        (shape, axis), wide = self._rows(args), compute_type(self.result(args).dtype)
-        # The gradient of a broadcast input stays unrounded until it is summed.
-        full = {n: x if x.shape == shape else plan.empty(shape, wide) for n, x in request.gradients.items()}
-        op, outputs = (
-            RowOp("cosine.cuh", "Cosine", ("Similarity",), (args.eps,)),
-            [full.get("x1"), full.get("x2")],
-        )
-        run_rows(plan, op, shape, axis, [args.x1, args.x2], outputs, value=request.value, grad=request.grad)
-        for name, gradient in request.gradients.items():
-            if full[name] is not gradient:
-                sum_to_shape(plan, full[name], gradient)
+        shape, axis = self._rows(args)
+        op, inputs = RowOp("cosine.cuh", "Cosine", ("Similarity",), (args.eps,)), [args.x1, args.x2]
+        dx1, dx2 = outputs = [request.gradients.get(name) for name in self.gradients]
+        # One pass can sum over one set of axes.
+        if dx1 and dx2 and max(dx1.size, dx2.size) < math.prod(shape):
+            run_rows(plan, op, shape, axis, inputs, [None, outputs.pop()], grad=request.grad)
+        run_rows(plan, op, shape, axis, inputs, outputs, value=request.value, grad=request.grad)
 
 
 NORMALIZE = RowTransform(

@@ -7,11 +7,21 @@ from .._engines.map import record_assign
 from .._engines.reduce import reduce
 from .._engines.row import RowOp, run_rows
 from .._runtime.call import Call
-from .._runtime.dtypes import compute_type, promote
+from .._runtime.dtypes import DType, compute_type, promote
 from .._runtime.plan import HostFloat, Plan, View
 from .declaration import Arguments, Op, Request, Spec
 
 Choice = Callable[[Arguments], RowOp]
+
+
+def on_device(plan: Plan, grad: View | HostFloat, dtype: DType) -> View:
+    """The incoming gradient of a result of `dtype`, as an input of the Row engine."""
+    return grad if isinstance(grad, View) else record_assign(plan, plan.empty((), compute_type(dtype)), grad)
+
+
+def shares_state(request: Request) -> bool:
+    """Whether the two passes are two calls, the first of which saves the rows' Stats for the second."""
+    return request.resumed or (request.differentiated and not request.gradients)
 
 
 class RowTransform(Op):
@@ -36,9 +46,7 @@ class RowTransform(Op):
         if request.value:
             run_rows(plan, self._forward(args), x.shape, axis, [x], [request.value])
         if request.gradients and self._backward:
-            grad = request.grad
-            if isinstance(grad, HostFloat):
-                grad = record_assign(plan, plan.empty((), compute_type(x.dtype)), grad)
+            grad = on_device(plan, request.grad, x.dtype)
             run_rows(plan, self._backward(args), x.shape, axis, [x, grad], [request.gradients["x"]])
 
 

@@ -41,17 +41,6 @@ __device__ T leaky_relu_backward(T grad, T x, T slope) {
   return x <= 0 ? grad * slope : x != x || slope != slope ? not_a_number<T>() : grad;
 }
 
-// This element's share of the gradient with respect to alpha.
-template <class T>
-__device__ T prelu_backward_alpha(T grad, T x) {
-  return grad * minimum(x, T(0));
-}
-
-template <class T>
-__device__ Values<T, 2> prelu_backward(T grad, T x, T alpha) {
-  return {leaky_relu_backward(grad, x, alpha), prelu_backward_alpha(grad, x)};
-}
-
 // ---- Exponential linear
 
 template <class T>

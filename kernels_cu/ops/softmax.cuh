@@ -1,16 +1,13 @@
 // softmax(x) = exp(x - max) / sum, and its gradient.
 #pragma once
+#include "common/log_sum.cuh"
 #include "row/op.cuh"
 
 namespace cupyops {
 
-// A running maximum starts finite, so that a part with nothing but -inf has weight 0 and not NaN.
-template <class C>
-constexpr C kNoMaximum = -kLargest<C>;
-
 // With Contrastive, x is multiplied by parameter 0 and the diagonal is left out.
 template <class C, bool Contrastive>
-struct Softmax {
+struct Softmax : RowOp<C> {
   struct Stats {
     C max = kNoMaximum<C>, sum = 0;
   };
@@ -22,7 +19,7 @@ struct Softmax {
       : diagonal(row.number), factor(Contrastive ? row.parameters[0] : 1) {}
 
   __device__ static C padding() { return -infinity<C>(); }
-  __device__ bool left_out(const Element<C>& e) const { return Contrastive && e.column == diagonal; }
+  __device__ bool left_out(const Element<C>& e) const { return Contrastive && e.is_at(diagonal); }
   __device__ C logit(const Element<C>& e) const { return left_out(e) ? padding() : e.x; }
   __device__ C weight(C x, C max) const { return fast_exp(Contrastive ? (x - max) * factor : x - max); }
 
@@ -49,7 +46,7 @@ struct Softmax {
 // p (y - sum of p y), for p = softmax(x) and the incoming gradient y. That difference cancels in a row
 // with one large p, so y is measured from its value at the maximum, the pivot.
 template <class C>
-struct SoftmaxBackward {
+struct SoftmaxBackward : RowOp<C> {
   struct Stats {
     C max = kNoMaximum<C>, sum = 0, pivot = 0, dot = 0;
   };

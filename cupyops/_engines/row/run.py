@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from ..._runtime.layout import Shape
 from ..._runtime.plan import HostFloat, Plan, View
-from .plan import RowOp, plan_rows
+from ..map import record_assign
+from ..reduce import reduce
+from .plan import SLOTS, RowOp, Tiling
 
 
 def run_rows(
@@ -13,24 +15,70 @@ def run_rows(
     shape: Shape,
     axis: int,
     inputs: Sequence[View],
-    outputs: Sequence[View | None],
+    outputs: Sequence[View | None] = (),
     *,
+    weight: View | None = None,
+    bias: View | None = None,
     value: View | None = None,
     grad: View | HostFloat | None = None,
     grad_factor: float = 1.0,
+    divisor: View | None = None,
     label: View | None = None,
+    saved: View | None = None,
+    resumed: bool = False,
 ) -> None:
-    """`op` along `axis` of up to three inputs that broadcast to `shape`.
+    """`op` along `axis` of up to three inputs, a weight and a bias, all of which broadcast to `shape`.
 
-    `value`, `label` and `grad`, which may also be on the host, have one element for each row.
+    An output that broadcasts too is summed over those axes. All such have one shape, and no gaps in memory.
+    `value`, `divisor`, `label` and `grad`, which may also be on the host, have one element for each row.
+    `saved` has one more axis, for the rows' Stats, which are written there or if `resumed` read.
     """
-    if 0 in shape[:axis] + shape[axis + 1 :]:
+    if 0 in shape:
+        for out in outputs:
+            if out and out.size:
+                record_assign(plan, out, 0)
+        outputs = ()
+    if 0 in shape[:axis] + shape[axis + 1 :] or not (value or any(outputs)):
         return
-    factor: HostFloat | float = grad * grad_factor if isinstance(grad, HostFloat) else grad_factor
-    device_grad = grad if isinstance(grad, View) else None
-    arrays = (*(*inputs, None, None)[:3], *(*outputs, None, None)[:3], value, device_grad, label)
-    rows = plan_rows(op, shape, axis, tuple(x.layout if x else None for x in arrays), plan.hardware)
-    partials = plan.empty((rows.partials,), rows.compute) if rows.partials else None
+    arrays = dict.fromkeys(SLOTS) | dict(zip("xyz", inputs, strict=False))
+    arrays |= {f"out{i}": out for i, out in enumerate(outputs)}
+    arrays |= {"weight": weight, "bias": bias, "value": value, "divisor": divisor, "label": label}
+    arrays |= {"grad": grad if isinstance(grad, View) else None, "saved": saved and _first_values(saved)}
+    factor = grad * grad_factor if isinstance(grad, HostFloat) else grad_factor
+    _record(plan, op, shape, axis, arrays, factor, resumed or not op.stats)
+
+
+def _record(
+    plan: Plan,
+    op: RowOp,
+    shape: Shape,
+    axis: int,
+    arrays: dict[str, View | None],
+    factor: HostFloat | float,
+    resumed: bool,
+) -> None:
+    tiling = Tiling(op, shape, axis, tuple(x.layout if x else None for x in arrays.values()), plan.hardware)
+    if tiling.summed and tiling.chunks > 1 and not resumed:
+        # A team has running sums for one chunk only, so the Stats of longer rows must be there first.
+        stats_shape = (*shape[:axis], *shape[axis + 1 :], op.stats)
+        arrays = arrays | {"saved": arrays["saved"] or _first_values(plan.empty(stats_shape, tiling.compute))}
+        _record(plan, op, shape, axis, arrays | dict.fromkeys(("out0", "out1", "out2")), factor, False)
+        return _record(plan, op, shape, axis, arrays | {"value": None}, factor, True)
+
+    passes, partials, parts = tiling.plan(resumed)
+    sums = {
+        SLOTS[slot]: plan.empty((parts, out.size), tiling.compute)
+        for slot, out in tiling.summed.items()
+        if parts > 1
+    }
+    scratch = plan.empty((partials,), tiling.compute) if partials else None
     parameters: tuple[HostFloat | float, ...] = (*op.parameters, 0.0, 0.0)
-    for launch in rows.passes:
-        plan.launch(launch, *arrays, partials, factor, *parameters[:2])
+    for launch in passes:
+        plan.launch(launch, *(arrays | sums).values(), scratch, factor, *parameters[:2])
+    for name, out in arrays.items():
+        if out and name in sums:
+            reduce(plan, "sum", sums[name], (0,), out.strided((out.size,), (out.dtype.itemsize,)), tuned=True)
+
+
+def _first_values(stats: View) -> View:
+    return stats.strided(stats.shape[:-1], stats.layout.byte_strides[:-1])
