@@ -1,13 +1,16 @@
 """The Map, Reduce and Row kernels through the real compiler: every architecture, no spills, whole packs."""
 
+import itertools
+
 import cupy
 import numpy as np
 import pytest
 
 import cupyops as ops
+import cupysim
 from cupyops._runtime import tuning
-from tests.support import FLOATS, bfloat16, device, float32, tuned_paths
-from tests.table import activations, each_op_and_type, elementwise, reductions, rows
+from tests.support import FLOATS, bfloat16, device, float16, float32, tuned_paths
+from tests.table import activations, each_op_and_type, elementwise, reductions, rows, training
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
 
 LOAD, STORE = r"LDG\.E\.128", r"STG\.E\.128"
@@ -65,13 +68,43 @@ def test_family(family, dtype, architecture):
 
 
 @each_op_and_type(
-    lambda op: any(op in table.OPS for table in (elementwise, activations, reductions, rows)),
+    lambda op: any(op in table.OPS for table in (elementwise, activations, reductions, rows, training)),
     usual=lambda op, dtype: False,
 )
 def test_no_op_spills(op, dtype):
     with tuned_paths(), launched_kernels() as kernels:
         op({name: cupy.asarray(x) for name, x in op.inputs((24, 72), dtype).items()})
     assert not [k.expression for k in kernels for sm in SPILL_FREE if machine_code(k, sm).spilled_bytes]
+
+
+def training_cases():
+    """Rows that are whole packs, ragged and long, for the first record of each gradient."""
+    firsts = {op.name: op for op in reversed(training.OPS) if op.forward}
+    for (name, op), dtype, width in itertools.product(firsts.items(), FLOATS, (2048, 2047, 70000)):
+        usual = (name, dtype, width) == ("layer_norm_backward", bfloat16, 2048)
+        if dtype != float16 or width == 2048:
+            yield pytest.param(
+                op, dtype, width, marks=() if usual else pytest.mark.full, id=f"{name}-{dtype}-{width}"
+            )
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(("op", "dtype", "width"), list(training_cases()))
+def test_no_training_gradient_spills_beside_float32_parameters(op, dtype, width):
+    arrays = {
+        name: cupy.empty(x.shape, float32 if name in ("weight", "bias", "center") else x.dtype)
+        for name, x in op.inputs((20, width), dtype).items()
+    }
+    with launched_kernels() as kernels, cupysim.trace(execute=False):
+        op(arrays)
+    codes = [(k.expression, machine_code(k, sm)) for k in kernels for sm in SPILL_FREE]
+    assert codes
+    assert not [expression for expression, code in codes if code.spilled_bytes or code.count("LDL|STL")]
+
+
+def test_bfloat16_rows_stay_packed_in_their_registers():
+    """Unpacked, the 96 items of a thread would leave no room for anything else."""
+    assert machine_code(kernels_of(FAMILIES["rows_triplet"][0], bfloat16)[0], 90).registers <= 100
 
 
 def test_a_broadcast_divides_no_integers():

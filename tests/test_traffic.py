@@ -5,11 +5,14 @@ import math
 import cupy
 import numpy as np
 import pytest
+import torch
 
 import cupyops as ops
+import cupyops.torch as layer
 import cupysim
-from tests.support import BOOL, FLOATS, as_tuple, bfloat16, device, float32, float64, traffic
+from tests.support import BOOL, FLOATS, as_tuple, bfloat16, device, float32, float64, host, traffic
 from tests.table import each_op_and_type
+from tests.torch_layer.tensors import tensor
 
 pytestmark = pytest.mark.sim
 SIDE = 1024
@@ -167,3 +170,117 @@ def test_other_softmaxes_read_twice_and_coalesced(shape, axis, dtype):
     assert len(counted.launches) <= 2
     assert counted.bytes <= 1.05 * (counted.floor + x.nbytes)
     assert counted.sector_ratio <= 1.15
+
+
+def on_tensors(function, *arrays, wrt=1):
+    """The traces of a forward and of a backward pass through torch, for the first `wrt` arrays."""
+    tensors = [tensor(host(x)).requires_grad_(i < wrt) for i, x in enumerate(arrays)]
+    with cupysim.trace() as forward:
+        value = function(*tensors)
+    grad = torch.ones_like(value)
+    with cupysim.trace() as backward:
+        torch.autograd.grad(value, tensors[:wrt], grad)
+    return forward, backward
+
+
+@two_widths
+@pytest.mark.parametrize("row_bytes", [256, 2048, 32768])
+@pytest.mark.parametrize(
+    ("name", "vectors"), [("layer_norm", 2), ("rms_norm", 1), ("log_softmax", 0), ("logsumexp", 0)]
+)
+def test_norms_and_log_softmax_stay_near_the_floor_in_both_passes(name, vectors, row_bytes, dtype):
+    width = row_bytes // dtype.itemsize
+    x = ones(max((1 << 19) // row_bytes, 72), width, dtype=dtype)
+    arrays = [x, *[ones(width, dtype=float32)] * vectors]
+    forward = Counted(getattr(ops, name), *arrays)
+    backward = Counted(getattr(ops, f"{name}_backward"), getattr(ops, name)(*arrays), *arrays)
+    # Each warp reads the weight and the bias from cache, and in the backward pass the weight twice.
+    vector = max(len(x) * min(row_bytes / 2048, 1), 1) * width * 4
+    rereads = vectors * vector, 2 * bool(vectors) * vector
+    traces = on_tensors(getattr(layer, name), *arrays, wrt=len(arrays))
+    for counted, trace, cached in zip((forward, backward), traces, rereads, strict=True):
+        assert max(counted.bytes, traffic(trace)) - cached <= 1.1 * counted.floor
+        assert [launch.name.count("rows") for launch in counted.launches][:2] in ([1], [1, 0])
+
+
+@two_widths
+@pytest.mark.parametrize(
+    ("shape", "slopes"), [((512, SIDE), (SIDE,)), ((8, 64, 32, 32), (64, 1, 1))], ids=str
+)
+def test_the_gradients_of_prelu_take_one_pass(shape, slopes, dtype):
+    x, alpha = ones(*shape, dtype=dtype), ones(*slopes, dtype=dtype)
+    counted = Counted(ops.prelu_backward, x, x, alpha)
+    rereads = x.nbytes if len(slopes) == 1 else 0
+    assert counted.bytes - rereads <= 1.09 * counted.floor
+    assert counted.launches[0].bank_conflicts == 0
+
+
+@two_widths
+@pytest.mark.parametrize("width", [65536, 256000])
+def test_long_rows_of_a_norm_are_read_twice(width, dtype):
+    x, weight = ones(4, width, dtype=dtype), ones(width, dtype=dtype)
+    counted = Counted(ops.rms_norm_backward, x, x, weight)
+    assert counted.bytes <= 1.02 * (counted.floor + 2 * x.nbytes + 2 * len(x) * weight.nbytes)
+    assert counted.bytes_per_request > 470  # of 512: there are also the rows' statistics
+
+
+def empty(*shape, dtype=bfloat16):
+    return cupy.empty(shape, dtype)
+
+
+LARGE = {
+    "layer_norm": lambda: (ops.layer_norm_backward, *[empty(16384, 1024)] * 2, empty(1024), empty(1024)),
+    "rms_norm": lambda: (ops.rms_norm_backward, *[empty(16384, 4096)] * 2, empty(4096)),
+    "long_rms_norm": lambda: (ops.rms_norm_backward, *[empty(256, 256000)] * 2, empty(256000)),
+    "long_layer_norm": lambda: (ops.layer_norm_backward, *[empty(64, 65536)] * 2, empty(65536), empty(65536)),
+    "long_log_softmax": lambda: (ops.log_softmax_backward, *[empty(32, 256000)] * 2),
+    "prelu": lambda: (ops.prelu_backward, *[empty(64, 64, 56, 56)] * 2, empty(64, 1, 1)),
+    "prelu_channels_last": lambda: (ops.prelu_backward, *[empty(64, 56, 56, 64)] * 2, empty(64)),
+    "prelu_one_slope": lambda: (ops.prelu_backward, *[empty(1 << 24)] * 2, empty()),
+    "cosine": lambda: (ops.cosine_similarity_backward, 1.0, empty(512), empty(65536, 512)),
+    "cosine_all_pairs": lambda: (ops.cosine_similarity_backward, 1.0, empty(512, 1, 128), empty(512, 128)),
+    "cross_entropy": lambda: (ops.cross_entropy_backward, 1.0, empty(64, 256000), empty(64, dtype=int)),
+    "soft_cross_entropy": lambda: (ops.soft_cross_entropy_backward, 1.0, *[empty(128, 65536)] * 2),
+    "dino": lambda: (ops.dino_loss_backward, 1.0, empty(10, 128, 65536), empty(2, 128, 65536)),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_gradients_fill_the_device_and_need_no_temporary_of_their_size(name):
+    with cupysim.trace(execute=False):
+        function, *arguments = LARGE[name]()
+        with cupysim.trace(execute=False) as trace:
+            results = as_tuple(function(*arguments))
+    shapes = [x.shape for x in arguments if isinstance(x, cupy.ndarray) and x.ndim > 1]
+    full_size = 2 * math.prod(max(shapes) if name == "dino" else np.broadcast_shapes(*shapes or [1 << 24]))
+    assert trace.peak_bytes - sum(x.nbytes for x in results) <= 0.07 * full_size
+    assert max(launch.grid[0] * launch.block[0] for launch in trace.launches) >= 0.9 * 512 * MULTIPROCESSORS
+
+
+@two_widths
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("cross_entropy", [(3, 256000)]),
+        ("soft_cross_entropy", [(3, 65536)] * 2),
+        ("dino_loss", [(10, 2, 65536), (2, 2, 65536)]),
+    ],
+    ids=["cross_entropy", "soft_cross_entropy", "dino_loss"],
+)
+def test_each_logit_is_read_twice_over_both_passes_and_each_gradient_written_once(name, shapes, dtype):
+    logits = [ones(*shape, dtype=dtype) for shape in shapes]
+    arrays = [*logits, cupy.asarray([0, 1, 2])] if name == "cross_entropy" else logits
+    together = Counted(ops.value_and_grad(getattr(ops, name)), *arrays)
+    forward, backward = on_tensors(getattr(layer, name), *arrays)
+    size = sum(x.nbytes for x in logits)
+    assert sum(launch.bytes_read for launch in backward.launches) <= 1.02 * size
+    for launches in (together.launches, forward.launches + backward.launches):
+        assert sum(launch.bytes_read for launch in launches) <= 2.07 * size  # with the rows' statistics
+        assert sum(launch.bytes_written for launch in launches) <= 1.02 * logits[0].nbytes
+        assert len(launches) <= 5
+
+
+def test_cross_entropy_does_not_read_the_rows_that_it_ignores():
+    logits = ones(8, 4096, dtype=bfloat16)
+    counted = Counted(ops.value_and_grad(ops.cross_entropy), logits, cupy.asarray([5] + [-100] * 7))
+    assert sum(launch.bytes_read for launch in counted.launches) <= 1.1 * logits[0].nbytes

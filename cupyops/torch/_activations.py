@@ -1,10 +1,10 @@
-"""Activations, softmax and normalize."""
+"""Activations, softmax and its relatives, and normalize."""
 
 from torch import Tensor
 
 from .._ops import activations, cosine
 from .._ops.activations import Approximation
-from .._ops.softmax import SOFTMAX
+from .._ops.softmax import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 from .._runtime.call import Real
 from ._binder import Binding
 from ._call import TorchCall
@@ -21,6 +21,8 @@ _gelu = Binding(activations.GELU)
 _swiglu = Binding(activations.SWIGLU)
 _geglu = Binding(activations.GEGLU)
 _softmax = Binding(SOFTMAX)
+_log_softmax = Binding(LOG_SOFTMAX)
+_logsumexp = Binding(LOGSUMEXP)
 _normalize = Binding(cosine.NORMALIZE)
 
 
@@ -91,6 +93,16 @@ def geglu(gate: Tensor, up: Tensor, *, approximate: Approximation = "none") -> T
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """exp(x) over its sum along `dim`."""
     return _softmax(x, dim)
+
+
+def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """x - logsumexp(x) along `dim`, in x's type."""
+    return _log_softmax(x, dim)
+
+
+def logsumexp(x: Tensor, dim: int = -1, *, keepdims: bool = False) -> Tensor:
+    """log Σ exp(x) along `dim`, in x's type."""
+    return _logsumexp(x, dim, keepdims)
 
 
 def normalize(x: Tensor, *, dim: int = -1, eps: Real = 1e-8) -> Tensor:
