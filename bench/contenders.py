@@ -61,7 +61,9 @@ def prepare(workload, contender, tensors):
     if contender in (OURS, OURS_CUBLAS, CUPY):
         arrays = tree_map(cupy.from_dlpack, tensors)
         function = getattr(plain_cupy if contender == CUPY else ops, workload.function)
-        if workload.wrt and contender != CUPY:
+        if workload.wrt and "grad" in arrays:
+            function = partial(_both_passes, function, getattr(ops, f"{workload.function}_backward"))
+        elif workload.wrt and contender != CUPY:
             function = ops.value_and_grad(function, workload.wrt)
     else:
         arrays = tensors | {name: tensors[name].detach().requires_grad_() for name in workload.wrt}
@@ -113,10 +115,14 @@ def _on_tensors(workload, contender):
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
 
+def _both_passes(forward, backward, grad, **arguments):
+    return forward(**arguments), backward(grad, **arguments)
+
+
 def _with_autograd(loss, wrt):
-    def with_gradients(**arguments):
+    def with_gradients(grad=None, **arguments):
         value = loss(**arguments)
-        return value, *torch.autograd.grad(value, [arguments[name] for name in wrt])
+        return value, *torch.autograd.grad(value, [arguments[name] for name in wrt], grad)
 
     return with_gradients if wrt else loss
 

@@ -18,6 +18,7 @@ from bench.batch_statistics import STATISTICS_STEPS, STATISTICS_WORKLOADS
 from bench.maxsim import MAXSIM_STEPS, MAXSIM_WORKLOADS
 from bench.measure import HostTimer, manual_clock
 from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
+from bench.training import TRAINING_STEPS, TRAINING_WORKLOADS
 from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
 from cupyops._runtime import tuning
 from tests.table import OPS, usual_type
@@ -41,8 +42,8 @@ def each_workload(needed):
 
     The steps under autocast come first. The peers that take seconds to compile come last, in the same order.
     """
-    steps = [*AUTOCAST_WORKLOADS, *MAXSIM_STEPS, *STATISTICS_STEPS]
-    kernels = [*WORKLOADS, *MAXSIM_WORKLOADS, *ADAMW_WORKLOADS, *STATISTICS_WORKLOADS]
+    steps = [*AUTOCAST_WORKLOADS, *MAXSIM_STEPS, *STATISTICS_STEPS, *TRAINING_STEPS]
+    kernels = [*WORKLOADS, *MAXSIM_WORKLOADS, *ADAMW_WORKLOADS, *STATISTICS_WORKLOADS, *TRAINING_WORKLOADS]
     typed = [(workload, dtype) for workload in steps for dtype in ("float32", "bfloat16")]
     typed += [(workload, dtype) for dtype in ("bfloat16", "float32") for workload in kernels]
     cases = [

@@ -64,6 +64,8 @@ from ._ops.cosine import (
     normalize,
     normalize_backward,
 )
+from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
+from ._ops.distillation import dino_loss, dino_loss_backward, soft_cross_entropy, soft_cross_entropy_backward
 from ._ops.ema import ema_update
 from ._ops.gather import gather_rows, gather_rows_backward
 from ._ops.logic import (
@@ -111,11 +113,20 @@ from ._ops.math import (
 from ._ops.matmul import matmul, matmul_backward
 from ._ops.maxsim import maxsim, maxsim_backward
 from ._ops.multi_similarity import multi_similarity_loss, multi_similarity_loss_backward
+from ._ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from ._ops.queue import enqueue
 from ._ops.reductions import max, mean, min, sum
 from ._ops.sigreg import sigreg_loss, sigreg_loss_backward
 from ._ops.sinkhorn import sinkhorn_center
-from ._ops.softmax import nt_xent_softmax, softmax, softmax_backward
+from ._ops.softmax import (
+    log_softmax,
+    log_softmax_backward,
+    logsumexp,
+    logsumexp_backward,
+    nt_xent_softmax,
+    softmax,
+    softmax_backward,
+)
 from ._ops.triplet import triplet_margin_loss, triplet_margin_loss_backward
 from ._ops.value_and_grad import value_and_grad
 from ._ops.vicreg import vicreg_loss, vicreg_loss_backward
@@ -149,6 +160,10 @@ __all__ = [
     "cosine_similarity",
     "cosine_similarity_backward",
     "cross_correlation",
+    "cross_entropy",
+    "cross_entropy_backward",
+    "dino_loss",
+    "dino_loss_backward",
     "divide",
     "elu",
     "elu_backward",
@@ -169,15 +184,21 @@ __all__ = [
     "greater_equal",
     "info_nce_loss",
     "info_nce_loss_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "leaky_relu",
     "leaky_relu_backward",
     "less",
     "less_equal",
     "log",
     "log2",
+    "log_softmax",
+    "log_softmax_backward",
     "logical_and",
     "logical_not",
     "logical_or",
+    "logsumexp",
+    "logsumexp_backward",
     "margin_softmax_loss",
     "margin_softmax_loss_backward",
     "matmul",
@@ -208,6 +229,8 @@ __all__ = [
     "reciprocal_square",
     "relu",
     "relu_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "round",
     "rsqrt",
     "scale",
@@ -225,6 +248,8 @@ __all__ = [
     "sin",
     "sinh",
     "sinkhorn_center",
+    "soft_cross_entropy",
+    "soft_cross_entropy_backward",
     "softmax",
     "softmax_backward",
     "softplus",

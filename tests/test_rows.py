@@ -116,7 +116,10 @@ def test_cosine_of_all_pairs_by_broadcasting():
     run_and_verify(op, {name: rounded(rng.normal(size=shape), bfloat16) for name, shape in shapes.items()})
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [(float32, 1e-25), (float32, 3e-20), (float64, 1e-200)])
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(float32, 1e-25), (float32, 3e-20), pytest.param(float64, 1e-200, marks=pytest.mark.full)],
+)
 @pytest.mark.parametrize("eps", [0, 1e-5])
 def test_rows_whose_squares_underflow(dtype, scale, eps):
     x, y, eps = device([3 * scale, 4 * scale], dtype), device([4, 3], dtype), eps * scale

@@ -184,7 +184,7 @@ def on_tensors(function, *arrays, wrt=1):
 
 
 @two_widths
-@pytest.mark.parametrize("row_bytes", [256, 2048, 32768])
+@pytest.mark.parametrize("row_bytes", [pytest.param(256, marks=pytest.mark.full), 2048, 32768])
 @pytest.mark.parametrize(
     ("name", "vectors"), [("layer_norm", 2), ("rms_norm", 1), ("log_softmax", 0), ("logsumexp", 0)]
 )

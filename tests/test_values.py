@@ -126,7 +126,7 @@ def test_nan_reaches_what_depends_on_it_and_nothing_else(op, dtype, path):
         if clean.dtype not in FLOATS:
             continue
         inputs = op.inputs(SHAPE, dtype)
-        inputs[name][(ROW, COLUMN)[: clean.ndim]] = np.nan
+        inputs[name][tuple(i % n for i, n in zip((ROW, COLUMN, COLUMN), clean.shape, strict=False))] = np.nan
         with PATHS[path]():
             results = [host(x) for x in op({name: cupy.asarray(x) for name, x in inputs.items()})]
         expected = expected_with_nan(op, inputs, name)

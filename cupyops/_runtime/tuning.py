@@ -39,6 +39,8 @@ class Tuning:
     row_min_block: int = 128
     row_min_peeled_packs: int = 8  # shorter rows are not worth aligning
     row_min_split_chunks: int = 2  # each of a row's splits has at least this many chunks
+    row_max_steps: int = 128  # rows that a team adds one by one, which bound the rounding error
+    row_partials_share: float = 0.08  # of the rows' bytes, for writing and reading partial sums across rows
 
     # Pairs
     pairs_tiles: bool = os.environ.get("CUPYOPS_FORCE_CUBLAS", "0") in ("", "0")

@@ -12,6 +12,8 @@ from ._activations import (
     geglu,
     gelu,
     leaky_relu,
+    log_softmax,
+    logsumexp,
     normalize,
     prelu,
     relu,
@@ -39,6 +41,7 @@ from ._masks import random_mask, random_token_mask
 from ._maxsim import maxsim
 from ._metric import margin_softmax_loss, multi_similarity_loss
 from ._queue import enqueue
+from ._training import cross_entropy, dino_loss, layer_norm, rms_norm, soft_cross_entropy
 
 __all__ = [
     "barlow_twins_loss",
@@ -47,6 +50,8 @@ __all__ = [
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_correlation",
+    "cross_entropy",
+    "dino_loss",
     "elu",
     "ema_update",
     "enqueue",
@@ -54,7 +59,10 @@ __all__ = [
     "geglu",
     "gelu",
     "info_nce_loss",
+    "layer_norm",
     "leaky_relu",
+    "log_softmax",
+    "logsumexp",
     "margin_softmax_loss",
     "maxsim",
     "multi_similarity_loss",
@@ -65,12 +73,14 @@ __all__ = [
     "random_mask",
     "random_token_mask",
     "relu",
+    "rms_norm",
     "selu",
     "siglip_loss",
     "sigmoid",
     "sigreg_loss",
     "silu",
     "sinkhorn_center",
+    "soft_cross_entropy",
     "softmax",
     "softplus",
     "supcon_loss",

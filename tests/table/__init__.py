@@ -12,6 +12,7 @@ from tests.table import (
     maxsim,
     reductions,
     rows,
+    training,
     training_step,
 )
 
@@ -20,6 +21,7 @@ OPS = [
     *activations.OPS,
     *reductions.OPS,
     *rows.OPS,
+    *training.OPS,
     *blocks.OPS,
     *contrastive.OPS,
     *maxsim.OPS,

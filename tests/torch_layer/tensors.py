@@ -43,7 +43,11 @@ def normal(*shape, dtype=torch.float32, seed=0, grad=False):
 
 
 def learnt(op, name, x):
-    return op.function in DIFFERENTIABLE and x.is_floating_point() and name not in ("target", "directions")
+    return (
+        op.function in DIFFERENTIABLE
+        and x.is_floating_point()
+        and name not in ("target", "teacher", "center", "directions")
+    )
 
 
 def tensors_for(op, shape=SHAPE, dtype=None, index=0, grad=True):

@@ -149,6 +149,7 @@ def test_no_rows(op):
 def test_work_goes_to_the_tensors_device_and_torchs_stream_in_torchs_memory(op):
     """Device 0 is current throughout, and the backward pass runs on a thread of its own."""
     tensors = tensors_for(op, index=1)
+    tensors.pop("center", None)  # torch copies it, and knows no simulated device
     where = {} if tensors else {"device": "cuda:1"}
 
     def on_a_side_stream(work, launches):
