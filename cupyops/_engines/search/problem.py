@@ -1,0 +1,65 @@
+"""What is asked of the Search engine."""
+
+from typing import NamedTuple
+
+from ..._runtime.dtypes import DType, compute_type, product_type, promote
+from ..._runtime.layout import ceil_div, round_up
+from ..._runtime.plan import View
+
+MAX_K = 1024
+METRICS = ("cosine", "dot", "euclidean")  # as in the C++ enum
+CORPUS_STEP = 256  # the corpus is cut only at multiples of this many rows
+
+
+class Problem(NamedTuple):
+    query: View
+    corpus: View  # of the same width; the very same View, with the same ids, if a batch searches itself
+    metric: str
+    precision: str
+    query_ids: View | None = None
+    corpus_ids: View | None = None
+    largest: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.query.shape[1]
+
+    @property
+    def input_type(self) -> DType:
+        return promote([self.query.dtype, self.corpus.dtype])
+
+    @property
+    def dtype(self) -> DType:
+        """In which the rows are multiplied."""
+        return product_type(self.input_type, self.precision)
+
+    @property
+    def compute(self) -> DType:
+        return compute_type(self.input_type)
+
+
+class ListShape(NamedTuple):
+    """Of the lists of kernels_cu/search/lists.cuh."""
+
+    kept: int = 0
+    capacity: int = 0
+
+
+class Selector(NamedTuple):
+    """A struct as kernels_cu/search/sweep.cuh describes."""
+
+    header: str  # in kernels_cu/search
+    struct: str
+    has_ids: bool
+    state_bytes: int  # for each query and split
+    split_cost: int  # the rows that take about as long as a split's start and end
+    slabs: int = 2  # of 16 queries: the most that a warp on tensor cores has the registers for
+    fingerprints: bool = False  # whether the corpus's ids are made from its rows
+    same_ids: bool = False
+    lists: ListShape = ListShape()
+
+
+def parts(count: int, most: int, step: int = 1) -> list[range]:
+    """range(count), cut evenly at multiples of `step`. The first part is the largest, and at least a step."""
+    size = round_up(ceil_div(count, ceil_div(count, max(most // step, 1) * step)), step)
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]

@@ -1,0 +1,111 @@
+"""The three searches. Each describes its selector, and adds the launches before and after the sweeps."""
+
+import math
+from collections.abc import Iterator
+
+from ..._runtime.launch import template
+from ..._runtime.layout import round_up
+from ..._runtime.plan import Plan, View
+from ..._runtime.tuning import TUNING
+from ..map import record_assign
+from .paths import Target, scores_per_turn
+from .problem import CORPUS_STEP, METRICS, ListShape, Problem, Selector
+from .run import Search
+from .stage import RowTeams, matrix, operand
+
+
+def find_topk(plan: Plan, problem: Problem, same_ids: bool, scores: View, indices: View) -> None:
+    """Given ids, it keeps the rows with the query's id if `same_ids`, and else the others."""
+    if not (scores.size and problem.corpus.shape[0]):
+        record_assign(plan, scores, -math.inf if problem.largest else math.inf)
+        record_assign(plan, indices, -1)
+        return
+    compute, k, has_ids = problem.compute, scores.shape[1], problem.query_ids is not None
+    kept, candidate_bytes = k + TUNING.search_spare_candidates, 2 * compute.itemsize
+    # A pruning leaves 1.25 kept at most, and kept more if many nearly tie. It must free room for many.
+    capacity = 9 * kept // 4 + TUNING.search_list_room + scores_per_turn(plan, problem)
+    lists = ListShape(kept, round_up(capacity, 4))
+    selector = Selector(
+        "lists.cuh",
+        template("TopK", compute, has_ids),
+        has_ids,
+        state_bytes=(1 + lists.capacity) * candidate_bytes,
+        split_cost=TUNING.search_split_cost_in_lists * lists.capacity,
+        same_ids=same_ids,
+        lists=lists,
+    )
+    search, teams = Search(plan, problem, selector), RowTeams.of(problem)
+    target = Target(
+        plan.empty((search.chunk, search.splits, 2), compute),
+        plan.empty((search.chunk, search.splits, lists.capacity, 2), compute),
+    )
+    for queries in search.chunks():
+        search.sweep(queries, target)
+        query = problem.query[queries.place]
+        fields = {
+            "queries": matrix(query),
+            "corpus": matrix(problem.corpus),
+            "lists": lists,
+            "splits": search.splits,
+            "k": k,
+            "metric": METRICS.index(problem.metric),
+            "largest": problem.largest,
+        }
+        launch = teams.launch(
+            "search/topk.cu",
+            template("finish_topk", problem.input_type),
+            fields,
+            blocks=len(queries.place),
+            shared=2 * kept * candidate_bytes,
+            assumes=[
+                f"sizeof({template(name, compute)}) == {candidate_bytes}"
+                for name in ("Candidate", "ListHead")
+            ],
+        )
+        plan.launch(launch, query, problem.corpus, *target, scores[queries.place], indices[queries.place])
+
+
+def find_ranks(plan: Plan, problem: Problem, targets: View | None, ranks: View) -> None:
+    if not (ranks.size and problem.corpus.shape[0]):
+        record_assign(plan, ranks, 0)
+        return
+    struct = template("Rank", problem.compute)
+    selector = Selector("rank.cuh", struct, True, state_bytes=0, split_cost=CORPUS_STEP, fingerprints=True)
+    search, teams = Search(plan, problem, selector), RowTeams.of(problem)
+    positives = plan.empty((search.chunk,), problem.compute)
+    for queries in search.chunks():
+        place = queries.place
+        query, own_targets = problem.query[place], targets and targets[place]
+        fields = {
+            "queries": matrix(query),
+            "keys": matrix(problem.corpus),
+            "targets": operand(own_targets),
+            "first_query": place.start,
+            "metric": METRICS.index(problem.metric),
+        }
+        expression = template("score_positives", problem.input_type, problem.dtype)
+        launch = teams.launch("search/rank.cu", expression, fields, teams=len(place))
+        plan.launch(launch, query, problem.corpus, own_targets, positives, queries.ids, ranks[place])
+        search.sweep(queries, Target(positives, ranks[place]))
+
+
+def find_hardest(plan: Plan, problem: Problem) -> Iterator[tuple[range, View]]:
+    """Of a batch that searches itself, with its labels as ids if it has any. It has at least one row.
+
+    Yields some rows with their Extremes, (rows, splits, ...), which must be used before the next.
+    """
+    labelled = problem.query_ids is not None
+    values = 6 * (1 + labelled)  # three Candidates for each side
+    selector = Selector(
+        "hardest.cuh",
+        template("Hardest", problem.compute, labelled),
+        labelled,
+        state_bytes=values * problem.compute.itemsize,
+        split_cost=CORPUS_STEP,
+        slabs=1,
+    )
+    search = Search(plan, problem, selector)
+    extremes = plan.empty((search.chunk, search.splits, values), problem.compute)
+    for queries in search.chunks():
+        search.sweep(queries, Target(extremes))
+        yield queries.place, extremes

@@ -1,0 +1,40 @@
+// Ahead of the sweeps of search/rank.cuh: each query's positive, scored from the unrounded rows as a sweep
+// would score it, and the start of its rank. A team takes a query.
+#include "search/stage.cuh"
+
+namespace cupyops {
+
+template <class X>
+struct PositiveParams {
+  RowTeam<X> rows;
+  Matrix queries, keys;
+  Operand targets;
+  i64 first_query, metric;
+};
+
+// Without `targets`, each query's is its own place. There is at least one key.
+template <class X, class T, class C = Compute<X>>
+__global__ void __launch_bounds__(kTeamThreads, 2)
+    score_positives(const __grid_constant__ PositiveParams<X> params, void* queries, void* keys,
+                    const void* targets, C* positives, i64* ids, i64* ranks) {
+  const RowTeam<X>& rows = params.rows;
+  const i64 number = min(rows.number(), params.queries.rows - 1);
+  const i64 target = targets ? params.targets.read_id(targets, number) : params.first_query + number;
+  const bool exists = target >= 0 && target < params.keys.rows;
+  const SourceRow query{params.queries, queries, number}, key{params.keys, keys, exists ? target : 0};
+
+  const Scaling<X, T> of_query(rows.squares(query), params.metric), of_key(rows.squares(key), params.metric);
+  const auto add = [&](auto& sum, C q, C c) { sum[0] = fma(q * of_query.power, c * of_key.power, sum[0]); };
+  const C product = rows.template sums<1>(add, query, key)[0], factor = of_query.scale.factor;
+  const C score = params.metric == kEuclidean ? score_of<true>(product, factor, of_key.scale)
+                                              : score_of<false>(product, factor, of_key.scale);
+  const i64 id = fingerprint(rows, key);
+
+  if (!rows.leads() || number != rows.number()) return;
+  const bool ranked = exists && !isnan(score) && !isnan(factor);
+  positives[number] = ranked ? score : not_a_number<C>();  // which no score is above
+  ranks[number] = ranked ? 0 : params.keys.rows;
+  ids[number] = id;
+}
+
+}  // namespace cupyops

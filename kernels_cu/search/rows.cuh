@@ -1,0 +1,61 @@
+// The caller's own rows, unrounded, as a team within a warp reads them. All that a search returns comes from
+// these. The products of all pairs only decide which rows to look at.
+#pragma once
+#include "common/team.cuh"
+#include "pairs/operands.cuh"
+
+namespace cupyops {
+
+constexpr int kTeamThreads = 256;
+
+enum Metric { kCosine, kDot, kEuclidean };
+
+struct SourceRow {
+  const Matrix& matrix;
+  void* data;
+  i64 row;
+};
+
+// X is the inputs' common type.
+template <class X>
+struct RowTeam {
+  using C = Compute<X>;
+  static constexpr int N = kPackItems<X>;
+
+  Team team;
+  i64 width, pitch;  // a copy of a row is padded with zeros to the pitch
+
+  // Which team of the grid this is.
+  __device__ i64 number() const { return i64(blockIdx.x) * team.per_block() + team.number(); }
+  __device__ bool leads() const { return team.member() == 0; }
+
+  // Calls visit(column, packs...) with this member's packs of the rows, which are zero past the width.
+  template <class Visit, class... Rows>
+  __device__ void for_packs(const Visit& visit, const Rows&... rows) const {
+#pragma unroll 1
+    for (i64 column = team.member() * N; column < pitch; column += team.size() * N) {
+      visit(column, rows.matrix.template load<X, N>(rows.data, rows.row, column, width)...);
+    }
+  }
+
+  // K sums over the columns, to which add(sums, items...) adds one column. The whole warp calls it.
+  template <int K, class Add, class... Rows>
+  __device__ Values<C, K> sums(const Add& add, const Rows&... rows) const {
+    Values<C, K> total{};
+    for_packs(
+        [&](i64, const auto&... packs) {
+          Values<C, K> part{};
+#pragma unroll
+          for (int i = 0; i < N; ++i) add(part, packs[i]...);
+          total = total + part;
+        },
+        rows...);
+    return team.reduce(total, [](const auto& a, const auto& b) { return a + b; });
+  }
+
+  __device__ C squares(const SourceRow& row) const {
+    return sums<1>([](auto& sum, C x) { sum[0] = fma(x, x, sum[0]); }, row)[0];
+  }
+};
+
+}  // namespace cupyops

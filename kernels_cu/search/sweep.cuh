@@ -1,0 +1,81 @@
+// A sweep takes some queries past some rows of the corpus, and hands each pair's score to a selector.
+//
+// A score rises with the query's similarity to the row, and need not be that similarity: what is the same
+// for all rows is left out. With p the product of the two rows as they are multiplied,
+//
+//   cosine, dot:  p factor[row]                               = q . c / |c|  or  q . c,  times a power of two
+//   euclidean:    p factor[query] factor[row] + shift[row]    = q . c - |c|^2 / 2
+//
+// `Lanes` adjacent lanes share a query, and each gets N of its scores at a time. A lane's rows ascend, and so
+// do the turns. A selector is a struct of `sweep`, `states` and `output`, with
+//
+//   kIds                                    whether it compares ids
+//   start(query, inside, leads)             a lane's running state; a query that is not `inside` is padding
+//   absorb<Lanes>(state, scores, index, same_id)    the last two are functions of a score's position
+//   finish<Lanes>(state, query, writes)     leaves the state for the next sweep and for the results
+//
+// Whole warps call all three. Where the queries are few the corpus is cut into splits, of which blockIdx.y
+// picks one, and each query has a State for each.
+#pragma once
+#include "common/math.cuh"
+#include "common/team.cuh"
+
+namespace cupyops {
+
+// The corpus is cut only at multiples of this many rows, and its RowScales and ids are padded to one.
+constexpr int kCorpusStep = 256;
+
+// The factor is NaN for padding and for a row whose squared norm is not finite, and so then is the score.
+template <class C>
+struct alignas(2 * sizeof(C)) RowScale {
+  C factor, shift;
+};
+
+template <bool Shifted, class C>
+__device__ __forceinline__ C score_of(C product, C query_factor, const RowScale<C>& row) {
+  return Shifted ? fma(product * query_factor, row.factor, row.shift) : product * row.factor;
+}
+
+template <class C>
+struct alignas(2 * sizeof(C)) Candidate {
+  C score;
+  int index;
+
+  // Ties go to the lower index, and -1 comes after all others.
+  __device__ bool beats(const Candidate& other) const {
+    return score > other.score || (score == other.score && u32(index) < u32(other.index));
+  }
+};
+
+// A GEMM may sum equal rows in different orders, so scores that are this close may be those of copies. The
+// selectors keep the earliest of such rows as well as the best, and the exact scores decide.
+template <class C>
+__device__ __forceinline__ bool nearly_equal(C a, C b) {
+  return fabs(a - b) <= fmin(fabs(a), fabs(b)) * C(kSame<C, float> ? 0x1p-14 : 0x1p-40);
+}
+
+// The team of a query's lanes.
+template <int Lanes>
+__device__ __forceinline__ Team lanes() {
+  static_assert(Lanes == 4 || Lanes == kWarp);
+  return {Lanes == 4 ? 2 : 5};
+}
+
+struct ListShape {
+  i64 kept, capacity;
+};
+
+struct Sweep {
+  i64 queries, rows;           // in this launch
+  i64 first_query, first_row;  // their places in the whole inputs
+  i64 splits, per_split;
+  i64 fresh;     // whether no launch has written these queries' states yet
+  i64 same_ids;  // for TopK: whether it wants the rows with the query's id, or the others
+  ListShape lists;
+
+  __device__ int begin() const { return blockIdx.y * int(per_split); }
+  __device__ int end() const { return min(begin() + per_split, rows); }
+  __device__ int slot(int query) const { return query * int(splits) + blockIdx.y; }
+};
+
+}  // namespace cupyops

@@ -1,0 +1,102 @@
+// From a query's lists to its k results. A block takes a query: its warps merge the splits' lists, its teams
+// score the `kept` best candidates anew from the unrounded rows, and its threads put those in order.
+// `kept` is a few more than k, so that the rounding of the products seldom decides what is returned.
+#include "search/lists.cuh"
+#include "search/rows.cuh"
+
+namespace cupyops {
+
+template <class X>
+struct TopKParams {
+  RowTeam<X> rows;
+  Matrix queries, corpus;
+  ListShape lists;
+  i64 splits, k, metric, largest;
+};
+
+// Adds the lists first + step, first + 2 step, ... before `end` to the list `first`. A warp calls it.
+template <class C>
+__device__ List<C> merge_lists(const ListShape& shape, const ListHead<C>* heads, Candidate<C>* lists,
+                               int first, int step, int end) {
+  List<C> merged{lists + first * shape.capacity, heads[first]};
+  for (int split = first + step; split < end; split += step) {
+    const int count = heads[split].count;
+    for (int start = 0; start < count; start += kWarp) {
+      if (merged.head.count > shape.capacity - kWarp) merged.make_room(shape);
+      const int i = start + merged.lane();
+      const Candidate<C> candidate = lists[split * shape.capacity + min(i, count - 1)];
+      // A tie passes: the splits take turns from one window to the next, so this row may be the earlier.
+      const C score = candidate.score, threshold = merged.head.threshold;
+      merged.append(candidate, i < count && (score >= threshold || nearly_equal(score, threshold)));
+    }
+  }
+  return merged;
+}
+
+template <class X, class C = Compute<X>>
+__device__ C similarity(const RowTeam<X>& rows, i64 metric, const SourceRow& query, C query_squares,
+                        const SourceRow& row) {
+  if (metric == kEuclidean) {
+    const auto add = [](auto& sum, C q, C c) { sum[0] = fma(q - c, q - c, sum[0]); };
+    return 0 - checked_sqrt(rows.template sums<1>(add, query, row)[0]);
+  }
+  const auto add = [](auto& sums, C q, C c) { sums = {fma(q, c, sums[0]), fma(c, c, sums[1])}; };
+  const auto sums = rows.template sums<2>(add, query, row);
+  if (metric == kDot) return fma(C(0), query_squares, sums[0]);  // NaN if those overflow, as for a cosine
+  const auto inverse = [](C squares) { return InverseNorm<C>(squares, kNormEps<C>).value; };
+  return clamp(sums[0] * inverse(query_squares) * inverse(sums[1]), C(-1), C(1));
+}
+
+// Needs twice `kept` Candidates of dynamic shared memory.
+template <class X, class C = Compute<X>>
+__global__ void __launch_bounds__(kTeamThreads, 2)
+    finish_topk(const __grid_constant__ TopKParams<X> params, void* queries, void* corpus, ListHead<C>* heads,
+                Candidate<C>* lists, C* scores, i64* indices) {
+  constexpr int kWarps = kTeamThreads / kWarp;
+  const ListShape& shape = params.lists;
+  const RowTeam<X>& rows = params.rows;
+  const int warp = threadIdx.x / kWarp, splits = params.splits, k = params.k;
+  heads += i64(blockIdx.x) * splits;
+  lists += i64(blockIdx.x) * splits * shape.capacity;
+
+  const auto leave = [&](const List<C>& list) {
+    __syncwarp();
+    if (list.lane() == 0) heads[warp] = list.head;
+  };
+  if (warp + kWarps < splits) leave(merge_lists(shape, heads, lists, warp, kWarps, splits));
+  __syncthreads();
+  if (warp == 0) {
+    List<C> best = merge_lists(shape, heads, lists, 0, 1, min(splits, kWarps));
+    if (best.head.count > shape.kept) best.prune(shape.kept, shape.kept);
+    leave(best);
+  }
+  __syncthreads();
+
+  extern __shared__ uint4 candidate_memory[];
+  Candidate<C>* const rescored = reinterpret_cast<Candidate<C>*>(candidate_memory);
+  const int count = heads[0].count;
+  const C sign = params.largest ? 1 : -1;
+  const SourceRow query{params.queries, queries, blockIdx.x};
+  const C query_squares = rows.squares(query);
+  for (int first = 0; first < count; first += rows.team.per_block()) {
+    const int i = first + rows.team.number(), index = lists[min(i, count - 1)].index;
+    const C score = similarity(rows, params.metric, query, query_squares, {params.corpus, corpus, index});
+    if (i < count && rows.leads()) rescored[i] = {sign * score, index};
+  }
+  __syncthreads();
+
+  // A candidate's place is the number that beat it. One whose score is NaN has none.
+  scores += i64(blockIdx.x) * k, indices += i64(blockIdx.x) * k;
+  for (int i = threadIdx.x; i < max(count, k); i += kTeamThreads) {
+    const Candidate<C> own = i < count ? rescored[i] : Candidate<C>{not_a_number<C>(), -1};
+    int place = 0, placed = 0;
+    for (int j = 0; j < count; ++j) {
+      const Candidate<C> other = rescored[j];
+      place += other.beats(own), placed += !isnan(other.score);
+    }
+    if (!isnan(own.score) && place < k) scores[place] = sign * own.score, indices[place] = own.index;
+    if (placed <= i && i < k) scores[i] = -sign * infinity<C>(), indices[i] = -1;
+  }
+}
+
+}  // namespace cupyops

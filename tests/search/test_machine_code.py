@@ -1,0 +1,68 @@
+"""The Search kernels through the real compiler: every architecture, tensor cores, and no spills."""
+
+import itertools
+
+import pytest
+
+import cupyops as ops
+from tests.search.cases import integers, normal, on, on_device
+from tests.support import FLOATS, bfloat16, float16, float32
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+
+IDS = integers(8, 3)
+CALLS = {
+    "topk": lambda z, **more: on_device(ops.topk_similarity, z, z, **more),
+    "topk_ids": lambda z, **more: on_device(
+        ops.topk_similarity, z, z, query_ids=IDS, corpus_ids=IDS, match="other", **more
+    ),
+    "rank": lambda z, **more: on_device(ops.positive_rank, z, z, **more),
+    "batch_hard": lambda z, **more: on_device(ops.batch_hard_triplet_loss_backward, 1.0, z, IDS, **more),
+    "koleo": lambda z, metric, **more: on_device(ops.koleo_loss_backward, 1.0, z, **more),
+}
+METRICS = ("cosine", "euclidean")  # "dot" has the kernels of "cosine"
+
+
+def kernels_of(name, metric, dtype, width, path, **options):
+    with on(path), launched_kernels() as kernels:
+        CALLS[name](normal(8, width, dtype), metric=metric, **options)
+    return kernels
+
+
+def assert_sound(kernel, architecture):
+    code = machine_code(kernel, architecture)
+    if "tiles" in kernel.expression:
+        assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128")))
+    if architecture in SPILL_FREE:
+        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
+
+
+def sample(usual, *axes):
+    return [
+        pytest.param(*case, id="-".join(map(str, case)), marks=() if case in usual else pytest.mark.full)
+        for case in itertools.product(*axes)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "dtype", "architecture"),
+    sample([("topk", "cosine", float32, 80)], CALLS, METRICS, FLOATS, (75, *SPILL_FREE)),
+)
+def test_the_cublas_path_and_what_both_share(name, metric, dtype, architecture):
+    for precision in ("highest", "high") if dtype == float32 and name != "topk" else ("highest",):
+        for kernel in kernels_of(name, metric, dtype, 72, "blocks", precision=precision):
+            assert_sound(kernel, architecture)
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "dtype", "width", "architecture"),
+    [
+        *sample(
+            [("topk_ids", "euclidean", bfloat16, 128, 80), ("topk", "cosine", bfloat16, 128, 90)],
+            *(CALLS, METRICS, (float16, bfloat16), (64, 128, 192, 256), SPILL_FREE),
+        ),
+        *sample([], CALLS, ["cosine"], [bfloat16], [128], sorted({*ARCHITECTURES[1:]} - {*SPILL_FREE})),
+    ],
+)
+def test_the_tensor_core_path(name, metric, dtype, width, architecture):
+    (sweep,) = (k for k in kernels_of(name, metric, dtype, width, "tiles") if "tiles" in k.expression)
+    assert_sound(sweep, architecture)
