@@ -9,6 +9,7 @@ from sklearn.model_selection import train_test_split
 
 SIDE = 8
 LABELS_PER_CLASS = 5
+NEIGHBOURS = 256  # of 1257; all 50 labelled images lie beyond them about once in 100,000 times
 
 
 class Digits(NamedTuple):
@@ -42,11 +43,22 @@ def accuracy(similarity: np.ndarray, train: Digits, test: Digits) -> float:
 
     Only a few training images of each class count as labelled. This is the mean over 100 such choices.
     """
+    return accuracy_of_neighbours(np.argsort(-similarity, axis=1, kind="stable"), train, test)
+
+
+def accuracy_of_neighbours(neighbours: np.ndarray, train: Digits, test: Digits) -> float:
+    """`accuracy`, from each test image's nearest training images in order, as `topk_similarity` gives them.
+
+    An image with no labelled one among its neighbours counts as wrong.
+    """
     rng = np.random.default_rng(0)
     classes = [np.flatnonzero(train.labels == digit) for digit in range(10)]
 
     def score() -> float:
         labelled = np.concatenate([rng.choice(each, LABELS_PER_CLASS, replace=False) for each in classes])
-        return float(np.mean(train.labels[labelled[similarity[:, labelled].argmax(1)]] == test.labels))
+        known = np.full(len(train.labels), -1)
+        known[labelled] = train.labels[labelled]
+        found = known[neighbours]
+        return float(np.mean(found[np.arange(len(found)), (found >= 0).argmax(1)] == test.labels))
 
     return float(np.mean([score() for _ in range(100)]))
