@@ -95,15 +95,21 @@ def verify_ranks(query, key, **options):
 FORMULAS = {ops.batch_hard_triplet_loss: search.batch_hard, ops.koleo_loss: search.koleo}
 
 
+def exact_loss(loss, z, *labels, grad=1.0, **options):
+    options.pop("precision", None)
+    leaf = torch.tensor(widened(z), requires_grad=True)
+    value = FORMULAS[loss](leaf, *map(torch.tensor, labels), **options)
+    (value * torch.tensor(grad, dtype=torch.float64)).sum().backward()
+    return value.detach().numpy(), leaf.grad.numpy()
+
+
 def verify_loss(loss, z, *labels, grad=1.0, check=accuracy.close, **options):
     """The value and the gradient, which are returned too."""
     incoming = cupy.asarray(grad) if isinstance(grad, np.ndarray) else grad
     value, (gradient,) = on_device(ops.value_and_grad(loss, grad=incoming), z, *labels, **options)
-    value, gradient, leaf = host(value), host(gradient), torch.tensor(widened(z), requires_grad=True)
-    options.pop("precision", None)
-    expected = FORMULAS[loss](leaf, *map(torch.tensor, labels), **options)
-    (expected * torch.tensor(grad, dtype=torch.float64)).sum().backward()
-    rows.check_difference(value, expected.detach().numpy())
-    check(gradient, leaf.grad.numpy())
+    value, gradient = host(value), host(gradient)
+    exact_value, exact_gradient = exact_loss(loss, z, *labels, grad=grad, **options)
+    rows.check_difference(value, exact_value)
+    check(gradient, exact_gradient)
     assert gradient.dtype == z.dtype
     return value, gradient

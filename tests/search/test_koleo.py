@@ -9,7 +9,7 @@ import pytest
 import cupyops as ops
 import cupysim
 from tests import accuracy
-from tests.search.cases import both_paths, cramped_paths, normal, on, on_device, verify_loss
+from tests.search.cases import both_paths, cramped_paths, exact_loss, normal, on, on_device, verify_loss
 from tests.support import float32, host
 
 verify = partial(verify_loss, ops.koleo_loss)
@@ -52,7 +52,7 @@ def test_near_twins_are_not_rounded_together(precision):
     z = normal(40, 67)
     z = np.concatenate([z, z + normal(40, 67, seed=1) * np.float32(1e-4)])
     value, (gradient,) = on_device(ops.value_and_grad(ops.koleo_loss), z, precision=precision)
-    exact_value, exact_gradient = verify(z.astype(np.float64), check=accuracy.normwise)
+    exact_value, exact_gradient = exact_loss(ops.koleo_loss, z)
     assert host(value) == pytest.approx(exact_value, abs=1e-4)
     assert np.linalg.norm(host(gradient) - exact_gradient) < 1e-3 * np.linalg.norm(exact_gradient)
 

@@ -45,10 +45,10 @@ def sample(usual, *axes):
 
 @pytest.mark.parametrize(
     ("name", "metric", "dtype", "architecture"),
-    sample([("topk", "cosine", float32, 80)], CALLS, METRICS, FLOATS, (75, *SPILL_FREE)),
+    sample([], CALLS, METRICS, FLOATS, (75, *SPILL_FREE)),
 )
 def test_the_cublas_path_and_what_both_share(name, metric, dtype, architecture):
-    for precision in ("highest", "high") if dtype == float32 and name != "topk" else ("highest",):
+    for precision in ("highest", "high") if dtype == float32 else ("highest",):
         for kernel in kernels_of(name, metric, dtype, 72, "blocks", precision=precision):
             assert_sound(kernel, architecture)
 
@@ -57,7 +57,7 @@ def test_the_cublas_path_and_what_both_share(name, metric, dtype, architecture):
     ("name", "metric", "dtype", "width", "architecture"),
     [
         *sample(
-            [("topk_ids", "euclidean", bfloat16, 128, 80), ("topk", "cosine", bfloat16, 128, 90)],
+            [("topk_ids", "cosine", bfloat16, 128, 90)],
             *(CALLS, METRICS, (float16, bfloat16), (64, 128, 192, 256), SPILL_FREE),
         ),
         *sample([], CALLS, ["cosine"], [bfloat16], [128], sorted({*ARCHITECTURES[1:]} - {*SPILL_FREE})),

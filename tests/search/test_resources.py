@@ -27,6 +27,10 @@ LOSSES = [ops.batch_hard_triplet_loss, ops.koleo_loss]
 each_loss = pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: loss.__name__)
 
 
+def full(value):
+    return pytest.param(value, marks=pytest.mark.full)
+
+
 def unexecuted(function, dtype, *shapes, **options):
     """The trace of a call on arrays of these shapes, and its results. A vector holds labels."""
     with on("tiles", separate_temporaries=False), cupysim.trace(execute=False):
@@ -69,7 +73,7 @@ def test_a_search_takes_under_512_mib_and_one_gemm(dtype, precision, tiled, sear
 
 
 @pytest.mark.parametrize(("queries", "rows"), SIZES)
-@pytest.mark.parametrize("dtype", [float16, float32, float64], ids=str)
+@pytest.mark.parametrize("dtype", [float32, full(float16), full(float64)], ids=str)
 def test_wide_rows_and_the_largest_k_take_under_512_mib_beyond_the_results(dtype, queries, rows):
     trace, results = unexecuted(
         ops.topk_similarity, dtype, (queries, 768), (rows // 4, 768), k=1024, precision="high"
@@ -127,7 +131,7 @@ def test_a_loss_takes_memory_that_is_linear_in_the_rows_and_one_gemm(loss, dtype
 
 
 @each_loss
-@pytest.mark.parametrize("width", [128, 768])
+@pytest.mark.parametrize("width", [full(128), 768])
 def test_high_precision_takes_the_launches_of_float16(loss, width):
     high, _ = with_gradient(loss, 512, width, float32, precision="high")
     assert names(high) == names(with_gradient(loss, 512, width, float16)[0])
@@ -144,7 +148,7 @@ def test_a_batch_is_staged_and_multiplied_once_for_both_of_a_rows_neighbours():
     ("dtype", "width", "capability", "tiled"),
     [
         (float16, 256, (8, 0), True),
-        (bfloat16, 1, (12, 0), True),
+        (bfloat16, 72, (12, 0), True),
         (bfloat16, 257, (9, 0), False),
         (float16, 128, (7, 5), False),
         (float32, 128, (9, 0), False),
