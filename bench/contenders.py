@@ -90,6 +90,8 @@ def training_step(workload, contender, tensors):
         forward = partial(function, **tensors | leaves, **_options(workload, contender))
     if workload.autocast:
         forward = torch.autocast(DEVICE, torch.bfloat16)(forward)
+    if not leaves:  # a search
+        return forward
 
     def step():
         loss = forward()
@@ -131,7 +133,7 @@ def expected(workload, tensors):
     """The results of torch eager on float32 copies of the inputs, without autocast."""
     copies = tree_map(lambda x: x.to(torch.float32, copy=True) if x.is_floating_point() else x, tensors)
     call = (training_step if workload.autocast else prepare)(replace(workload, autocast=False), EAGER, copies)
-    return [x.detach() for x in tree_leaves(call())]
+    return [x.detach().float() for x in tree_leaves(call())[: workload.checked]]
 
 
 def _as_float_tensor(x):

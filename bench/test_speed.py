@@ -18,6 +18,7 @@ from bench.batch_statistics import STATISTICS_STEPS, STATISTICS_WORKLOADS
 from bench.maxsim import MAXSIM_STEPS, MAXSIM_WORKLOADS
 from bench.measure import HostTimer, manual_clock
 from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
+from bench.search import SEARCH_STEPS
 from bench.training import TRAINING_STEPS, TRAINING_WORKLOADS
 from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
 from cupyops._runtime import tuning
@@ -42,7 +43,7 @@ def each_workload(needed):
 
     The steps under autocast come first. The peers that take seconds to compile come last, in the same order.
     """
-    steps = [*AUTOCAST_WORKLOADS, *MAXSIM_STEPS, *STATISTICS_STEPS, *TRAINING_STEPS]
+    steps = [*AUTOCAST_WORKLOADS, *SEARCH_STEPS, *MAXSIM_STEPS, *STATISTICS_STEPS, *TRAINING_STEPS]
     kernels = [*WORKLOADS, *MAXSIM_WORKLOADS, *ADAMW_WORKLOADS, *STATISTICS_WORKLOADS, *TRAINING_WORKLOADS]
     typed = [(workload, dtype) for workload in steps for dtype in ("float32", "bfloat16")]
     typed += [(workload, dtype) for dtype in ("bfloat16", "float32") for workload in kernels]
@@ -68,7 +69,8 @@ def time_workload(benchmark, case, meter, tiny):
         expected = contenders.expected(workload, tensors)
         call = contenders.prepare(workload, contender, tensors)
         results = call()
-        error, floor = contenders.largest_error(results, expected), contenders.floor_bytes(tensors, results)
+        error = contenders.largest_error(contenders.tree_leaves(results)[: workload.checked], expected)
+        floor = contenders.floor_bytes(tensors, results)
         # A peer may add in 16 bits. Its error is recorded, and float32 shows that it does the same work.
         in_16_bits = dtype != "float32" or workload.autocast
         assert error <= LARGEST_ERROR or (in_16_bits and not contender.startswith(OURS))

@@ -32,6 +32,7 @@ class Workload:
     autocast: bool = False  # a training step on tensors under bfloat16 autocast, timed by the wall clock
     plain: Callable | None = None  # its torch peer, if that is not in plain_torch; it then has none in CuPy
     writes: tuple[str, ...] = ("target",)  # if it works in place
+    checked: int | None = None  # how many of its results are compared with the peer's; by default all
 
 
 def dense(*names):

@@ -113,9 +113,16 @@ from ._ops.math import (
 from ._ops.matmul import matmul, matmul_backward
 from ._ops.maxsim import maxsim, maxsim_backward
 from ._ops.multi_similarity import multi_similarity_loss, multi_similarity_loss_backward
+from ._ops.neighbours import (
+    batch_hard_triplet_loss,
+    batch_hard_triplet_loss_backward,
+    koleo_loss,
+    koleo_loss_backward,
+)
 from ._ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from ._ops.queue import enqueue
 from ._ops.reductions import max, mean, min, sum
+from ._ops.retrieval import positive_rank, topk_similarity
 from ._ops.sigreg import sigreg_loss, sigreg_loss_backward
 from ._ops.sinkhorn import sinkhorn_center
 from ._ops.softmax import (
@@ -146,6 +153,8 @@ __all__ = [
     "atanh",
     "barlow_twins_loss",
     "barlow_twins_loss_backward",
+    "batch_hard_triplet_loss",
+    "batch_hard_triplet_loss_backward",
     "byol_loss",
     "byol_loss_backward",
     "ceil",
@@ -184,6 +193,8 @@ __all__ = [
     "greater_equal",
     "info_nce_loss",
     "info_nce_loss_backward",
+    "koleo_loss",
+    "koleo_loss_backward",
     "layer_norm",
     "layer_norm_backward",
     "leaky_relu",
@@ -220,6 +231,7 @@ __all__ = [
     "nt_xent_loss",
     "nt_xent_loss_backward",
     "nt_xent_softmax",
+    "positive_rank",
     "pow",
     "prelu",
     "prelu_backward",
@@ -264,6 +276,7 @@ __all__ = [
     "swiglu_backward",
     "tan",
     "tanh",
+    "topk_similarity",
     "triplet_margin_loss",
     "triplet_margin_loss_backward",
     "value_and_grad",

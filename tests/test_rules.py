@@ -117,7 +117,7 @@ def test_other_types_are_refused(op):
             )
 
 
-@each_op(lambda op: len(op.arrays) > 1 and op.name != "gather_rows")
+@each_op(lambda op: len(op.arrays) > 1 and op.name not in ("gather_rows", "koleo_loss_backward"))
 def test_shapes_that_do_not_fit_are_refused(op):
     name, x = max(op.inputs(SHAPE, usual_type(op)).items(), key=lambda item: item[1].size)
     assert_refused(op, ValueError, "", **{name: cupy.asarray(np.resize(x, [n + 1 for n in x.shape]))})

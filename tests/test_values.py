@@ -13,6 +13,7 @@ import cupysim
 from tests.support import (
     FLOATS,
     LAYOUTS,
+    as_tuple,
     bfloat16,
     float32,
     float64,
@@ -37,7 +38,7 @@ def test_every_public_function_has_a_record():
 def test_values_and_result_type(op, dtype, path):
     with PATHS[path]():
         results = run_and_verify(op, op.inputs(SHAPE, dtype))
-    assert {result.dtype for result in results} == {np.dtype(op.result_type(dtype))}
+    assert {result.dtype for result in results} == set(map(np.dtype, as_tuple(op.result_type(dtype))))
 
 
 @each_op_and_type(lambda op: op.arrays, lambda op, dtype: op.thorough and dtype in (bfloat16, float32))

@@ -195,6 +195,11 @@ class Op:
     def forward(self, *arguments: Any, out: Any = None) -> cupy.ndarray:
         return self.on_arrays(self.name, arguments, _VALUE, None, out)[0]
 
+    def value_and_state(self, *arguments: Any) -> list[cupy.ndarray]:
+        """For an op without gradients whose state is a result too, as the indices of a search are."""
+        call = Call(self.name)
+        return self.run(call, self.checked(call, arguments), Task(save=True))
+
     def backward(self, grad: Any, *arguments: Any, out: Any = None) -> Any:
         """An array for one gradient, and a tuple for several."""
         results = self.on_arrays(f"{self.name}_backward", arguments, Task(False, self.gradients), grad, out)

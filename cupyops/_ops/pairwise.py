@@ -11,7 +11,7 @@ from .._runtime.plan import Plan, View
 from .declaration import Arguments, Function, Op, Request, Spec
 
 
-def _widest_tile(dtypes: Sequence[DType], precision: str, device: Hardware) -> int:
+def widest_tile_for(dtypes: Sequence[DType], precision: str, device: Hardware) -> int:
     return pairs.widest_tile(product_type(promote(dtypes), precision), device)
 
 
@@ -37,7 +37,7 @@ class PairsLoss(Op):
         gathered: tuple[str, ...] = (),
     ) -> None:
         super().__init__(gradients, on_request)
-        self.objective, self.gathered, self.capturable_width = objective, gathered, _widest_tile
+        self.objective, self.gathered, self.capturable_width = objective, gathered, widest_tile_for
 
     def declares(self, function: Function) -> Function:
         super().declares(function)

@@ -57,6 +57,15 @@ class Tuning:
     maxsim_tokens_per_thread: int = 16  # longer documents are shared by a team
     maxsim_docs_per_thread: int = 64  # serial additions in the query's gradient, which bound its rounding
 
+    # Search
+    search_window_bytes: int = 64 << 20  # of the rows of one input that are staged at a time
+    search_block_bytes: int = 128 << 20  # of one block of products from cuBLAS
+    search_state_bytes: int = 192 << 20  # of what the queries of a chunk keep, in all splits
+    search_blocks_per_multiprocessor: int = 4  # of the kernel that reads such a block
+    search_spare_candidates: int = 8  # beyond k, that are scored from the unrounded rows
+    search_list_room: int = 128  # candidates that a list has room for, at least, after it is pruned
+    search_split_cost_in_lists: int = 4  # a split of fewer rows than fill this many lists is not worth it
+
     # Barlow Twins, VICReg, SIGReg and Sinkhorn
     barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²
     columns_min_rows_per_thread: int = 32  # which pay for a team's reduction

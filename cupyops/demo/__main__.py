@@ -70,7 +70,8 @@ def main() -> None:
     network = training.Network(rng)
 
     def score(of_test: cupy.ndarray, of_train: cupy.ndarray) -> float:
-        return digits.accuracy(ops.matmul(of_test, of_train, transpose_b=True).get(), train, test)
+        _, neighbours = ops.topk_similarity(of_test, of_train, digits.NEIGHBOURS)
+        return digits.accuracy_of_neighbours(neighbours.get(), train, test)
 
     raw = [ops.normalize(cupy.asarray(part.pixels)) for part in (test, train)]
     before = [network.embed(part.pixels) for part in (test, train)]

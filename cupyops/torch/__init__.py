@@ -41,10 +41,12 @@ from ._masks import random_mask, random_token_mask
 from ._maxsim import maxsim
 from ._metric import margin_softmax_loss, multi_similarity_loss
 from ._queue import enqueue
+from ._search import batch_hard_triplet_loss, koleo_loss, positive_rank, topk_similarity
 from ._training import cross_entropy, dino_loss, layer_norm, rms_norm, soft_cross_entropy
 
 __all__ = [
     "barlow_twins_loss",
+    "batch_hard_triplet_loss",
     "byol_loss",
     "clip_loss",
     "cosine_embedding_loss",
@@ -59,6 +61,7 @@ __all__ = [
     "geglu",
     "gelu",
     "info_nce_loss",
+    "koleo_loss",
     "layer_norm",
     "leaky_relu",
     "log_softmax",
@@ -69,6 +72,7 @@ __all__ = [
     "normalize",
     "nt_xent_loss",
     "nt_xent_softmax",
+    "positive_rank",
     "prelu",
     "random_mask",
     "random_token_mask",
@@ -85,6 +89,7 @@ __all__ = [
     "softplus",
     "supcon_loss",
     "swiglu",
+    "topk_similarity",
     "triplet_margin_loss",
     "vicreg_loss",
 ]

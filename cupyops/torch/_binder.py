@@ -45,10 +45,7 @@ class Binding:
 
     def __call__(self, *arguments: Any, group: Any = None, local: tuple[str, ...] = ()) -> Tensor:
         """Takes the arguments of the op's `def` in order. Those named in `local` are not gathered."""
-        op, values = self.op, [*arguments, *self._not_gathered]
-        # The forward pass decides, since the backward pass runs outside autocast.
-        if self._precision and isinstance(values[self._precision], str) and values[self._precision] == "auto":
-            values[self._precision] = "high" if allows_rounding(values[0]) else "highest"
+        op, values = self.op, self._values(arguments)
         if is_watched():
             return self._dispatch(values, group, local)
         if group is not None or not op.differentiable:
@@ -72,6 +69,22 @@ class Binding:
             differentiable = [values[i] for i in self._differentiable]
         value: Tensor = _apply((self, run, slots, values, name), *differentiable)
         return value
+
+    def value_and_state(self, *arguments: Any) -> list[Tensor]:
+        """As Op.value_and_state."""
+        values = self._checked_and_gathered(self._values(arguments), None, ())
+        if not is_watched():
+            run, slots = _passes.find(self.op, Task(save=True), (*values, None, None))
+            if run is not None:
+                return on_stream(run.device_index, run, slots)
+        return self.operators.value_and_state(Inputs(values, None, True))
+
+    def _values(self, arguments: Sequence[Any]) -> list[Any]:
+        values = [*arguments, *self._not_gathered]
+        # The forward pass decides, since the backward pass runs outside autocast.
+        if self._precision and isinstance(values[self._precision], str) and values[self._precision] == "auto":
+            values[self._precision] = "high" if allows_rounding(values[0]) else "highest"
+        return values
 
     def _dispatch(self, values: list[Any], group: Any, local: tuple[str, ...]) -> Tensor:
         if self.op.elementwise and _sharded.is_any(values):

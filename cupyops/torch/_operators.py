@@ -42,6 +42,9 @@ class Operators:
         value: Tensor = results[0] if self._op.saved_arrays else results
         return value
 
+    def value_and_state(self, inputs: Inputs) -> list[Tensor]:
+        return list(self._forward(*self._schema.pack(inputs)))
+
     def backward(
         self, inputs: Inputs, grad: Tensor, saved: Sequence[Tensor], wrt: Sequence[str]
     ) -> list[Tensor]:

@@ -11,7 +11,7 @@ namespace cupyops {
 template <class C>
 struct alignas(2 * sizeof(C)) ListHead {
   C threshold;
-  int count;
+  IntLike<C> count;
 };
 
 // Floats as unsigned integers in the same order.

@@ -36,10 +36,14 @@ __device__ __forceinline__ C score_of(C product, C query_factor, const RowScale<
   return Shifted ? fma(product * query_factor, row.factor, row.shift) : product * row.factor;
 }
 
+// An int in the size of C. A struct of the two then has no padding, which a copy would read unwritten.
+template <class C>
+using IntLike = Choose<kSame<C, float>, int, i64>;
+
 template <class C>
 struct alignas(2 * sizeof(C)) Candidate {
   C score;
-  int index;
+  IntLike<C> index;
 
   // Ties go to the lower index, and -1 comes after all others.
   __device__ bool beats(const Candidate& other) const {

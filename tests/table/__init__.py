@@ -12,6 +12,7 @@ from tests.table import (
     maxsim,
     reductions,
     rows,
+    search,
     training,
     training_step,
 )
@@ -27,6 +28,7 @@ OPS = [
     *maxsim.OPS,
     *training_step.OPS,
     *batch_statistics.OPS,
+    *search.OPS,
 ]
 
 

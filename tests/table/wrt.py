@@ -22,4 +22,6 @@ WRT = {
     ops.supcon_loss: (("z",), ("temperature",)),
     ops.margin_softmax_loss: (("z", "weight"), ()),
     ops.multi_similarity_loss: (("z",), ()),
+    ops.batch_hard_triplet_loss: (("z",), ()),
+    ops.koleo_loss: (("z",), ()),
 }

@@ -138,8 +138,10 @@ def test_no_rows(op):
     tensors = tensors_for(op, (0, 24))
     inputs = {name: array(x) for name, x in tensors.items()}
     with Recorded() as recorded:
-        result, *found = both_passes(op, tensors)
-    op.verify([array(result)], inputs)
+        results = both_passes(op, tensors)
+    count = len(op.expected(inputs))
+    op.verify([array(x) for x in results[:count]], inputs)
+    found = results[count:]
     assert [g.shape for g in found] == [x.shape for x in tensors.values() if x.requires_grad]
     opcheck(recorded, ("test_faketensor",))
 

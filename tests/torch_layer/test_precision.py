@@ -12,6 +12,8 @@ from tests.support import device, host
 from tests.torch_layer.tensors import DEVICE, Recorded, array, both_passes, each_record, normal, tensors_for
 
 each_with_precision = each_record(lambda op: "precision" in (op.function.__kwdefaults__ or ()))
+# Their rounded products only choose rows, so no bit need show the precision. tests/search has their test.
+SEARCHES = ("topk_similarity", "positive_rank", "batch_hard_triplet_loss", "koleo_loss")
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def test_auto_is_high_under_autocast_or_tf32_and_highest_never_is(op):
             return both_passes(op, tensors_for(op), precision=precision)
 
     exact, rough = run("highest", nullcontext()), run("high", nullcontext())
-    assert same(run("auto", nullcontext()), exact) and not same(exact, rough)
+    assert same(run("auto", nullcontext()), exact) and (op.name in SEARCHES or not same(exact, rough))
     for context in (autocast, lambda: tf32("old"), lambda: tf32("new")):
         assert same(run("auto", context()), rough) and same(run("highest", context()), exact)
 
