@@ -38,7 +38,7 @@ def test_params_arrive_by_name():
     [
         ({"length": 1, "strides": STRIDES[:1]}, r"assumes sizeof\(HostParams\) == 24"),
         ({"length": 1, "strides": STRIDES, "extra": 0}, r"assumes sizeof\(HostParams\) == 48"),
-        ({"strides": STRIDES, "length": 1}, r"assumes __builtin_offsetof\(HostParams, length\) == 32"),
+        ({"strides": STRIDES, "length": 1}, r"assumes __INTADDR__\(&\(\(HostParams\*\)0\)->length\) == 32"),
         ({"size": 1, "strides": STRIDES}, 'has no member "size"'),
     ],
     ids=["short", "long", "swapped", "misnamed"],

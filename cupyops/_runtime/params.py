@@ -50,7 +50,8 @@ def layout_conditions(struct: str, dtype: DType) -> Iterator[str]:
     """C++ that is true if `struct` has the size of `dtype`, and each of its fields at the same place."""
     yield f"sizeof({struct}) == {dtype.itemsize}"
     for path, offset in _offsets(dtype, "", 0):
-        yield f"__builtin_offsetof({struct}, {path[1:]}) == {offset}"
+        # offsetof. NVRTC has no such macro, and 13.0, which PyPI's torch pins, no __builtin_offsetof.
+        yield f"__INTADDR__(&(({struct}*)0)->{path[1:]}) == {offset}"
 
 
 def _offsets(dtype: DType, path: str, offset: int) -> Iterator[tuple[str, int]]:
