@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -14,6 +15,12 @@ from tests.process import python
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PATIENCE = datetime.timedelta(minutes=5)
+MODES = ["eager", pytest.param("inductor", marks=pytest.mark.full)]
+
+
+def prepared(function, mode):
+    torch.compiler.reset()
+    return function if mode == "eager" else torch.compile(function, fullgraph=True, backend=mode)
 
 
 def on_ranks(function, ranks, folder, *words):

@@ -72,7 +72,7 @@ class _BarlowTwins(TwoViewLoss):
         self, plan: Plan, args: Arguments, views: list[View], request: Request, view: int, out: View
     ) -> None:
         statistics, totals, standardised, weights = request.state
-        (rows, width), mine, gram = views[0].shape, own_rows(request, out), weights.shape[0] == 2
+        (rows, width), mine, gram = views[0].shape, own_rows(request, args), weights.shape[0] == 2
         product = plan.empty(out.shape, compute_type(views[0].dtype))
         if gram:
             blas.record_gemm(plan, weights[1 - view][mine], standardised[view], product)

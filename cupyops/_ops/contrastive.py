@@ -39,6 +39,7 @@ class _TwoViews(PairsLoss):
 
 class _InfoNce(PairsLoss):
     overwritable = ("negatives", "negative_ids")
+    same_rows = (("key", "key_ids"), ("negatives", "negative_ids"))
 
     def check(self, call: Call, args: Arguments) -> None:
         super().check(call, args)

@@ -19,7 +19,7 @@ from .._runtime.layout import Layout, Shape
 from .._runtime.memory import overlap, same_elements
 from .._runtime.plan import HostFloat, Plan, PlanCache, View
 from .arguments import Rule, rules_of
-from .ranks import Ranks
+from .ranks import Ranks, check_same_rows
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The op's arguments by name. An array is a View, a float a HostFloat, and any other is what it is.
@@ -41,7 +41,6 @@ class Task(NamedTuple):
     wrt: tuple[str, ...] = ()
     save: bool = False  # the state, for a later call that resumes from it
     resumed: bool = False  # an earlier call ran the forward pass, and this one brings its state
-    rank: int = 0  # among those whose arrays were gathered
     ahead: bool = False  # the gradients are for an incoming 1 and stay unrounded, for the caller to scale
     ranks: Ranks | None = None  # the process group, if the call has one
 
@@ -55,7 +54,6 @@ class Request(NamedTuple):
     differentiated: bool  # whether gradients follow, in this call or in a later one
     grad: Any  # the incoming gradient, a View, a HostFloat or a float, if there are `gradients`
     gradients: dict[str, View]
-    rank: int
     ranks: Ranks | None
 
 
@@ -76,6 +74,8 @@ class Op:
     elementwise = False  # over arrays of one shape, so that it may run on any part of them
     in_place = False  # whether `out` may be an input, element for element
     gathered: tuple[str, ...] | None = None  # what a rank needs of all ranks; `gathered_x` is x of them all
+    # Those of them, and the first argument, that have the same rows on any one rank. By default all have.
+    same_rows: tuple[tuple[str, ...], ...] | None = None
     own_gradients = False  # whether a rank makes its rows' whole gradients, so that none return to owners
 
     name: str
@@ -153,6 +153,8 @@ class Op:
             Arguments(**dict(zip(names, operands, strict=False))),
             operands[len(names) :],
         )
+        if task.ranks:
+            check_same_rows(call, task.ranks, self.same_rows or [task.ranks.rows])
         self.check(call, args)
         result = self.result(args)
         if isinstance(grad, View):
@@ -186,7 +188,7 @@ class Op:
             grad, specs = 1.0, {name: spec._replace(dtype=result.dtype) for name, spec in specs.items()}
         gradients = {name: target(spec) for name, spec in specs.items()}
         differentiated = task.save or bool(task.wrt)
-        request = Request(value, saved, task.resumed, differentiated, grad, gradients, task.rank, task.ranks)
+        request = Request(value, saved, task.resumed, differentiated, grad, gradients, task.ranks)
         self.record(plan, args, request)
         return plan.finish()
 

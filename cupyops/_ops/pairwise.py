@@ -9,6 +9,7 @@ from .._runtime.dtypes import DType, compute_type, product_type, promote
 from .._runtime.launch import Hardware
 from .._runtime.plan import Plan, View
 from .declaration import Arguments, Function, Op, Request, Spec
+from .ranks import first_own_row
 
 
 def widest_tile_for(dtypes: Sequence[DType], precision: str, device: Hardware) -> int:
@@ -18,8 +19,8 @@ def widest_tile_for(dtypes: Sequence[DType], precision: str, device: Hardware) -
 class PairsLoss(Op):
     """Its differentiable arrays are the embeddings, and its scalars the scale and then perhaps the bias.
 
-    A rank has the terms of its own rows, against the rows of all ranks. So the ranks' average of a mean
-    loss, and of its gradients, is that of one process.
+    A rank has the terms of its own rows, against the rows of all ranks. Its mean divides by the ranks'
+    average count, so their average of that loss, and of its gradients, is that of one process.
     """
 
     is_loss = True
@@ -81,14 +82,15 @@ class PairsLoss(Op):
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
         own = self.arrays(args, self.differentiable)
         inputs = [self.of_all_ranks(args, name) for name in own]
-        rows, *others = (x.shape[0] for x in own.values())
+        name, first = next(iter(own.items()))
         # Where the first input is gathered too, the anchors are a part of it and face their partners.
-        first_anchor = request.rank * rows if inputs[0].shape[0] != rows else 0
-        first_key = request.rank * others[0] - first_anchor if others else 0
+        first_anchor, *others = (first_own_row(request.ranks, args, each) for each in own)
+        first_key = others[0] - first_anchor if others else 0
         problem = pairs.Problem(
             self.objective,
             inputs,
-            anchors=range(first_anchor, first_anchor + rows),
+            anchors=range(first_anchor, first_anchor + first.shape[0]),
+            anchors_by_rank=request.ranks.rows[name] if request.ranks else first.shape[:1],
             scalars=[getattr(args, name) for name in self._scalars] or [1.0],
             scale_is_temperature="temperature" in self._scalars,
             normalize=getattr(args, "normalize", True),

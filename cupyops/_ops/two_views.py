@@ -15,7 +15,7 @@ from .._runtime.layout import PACK_BYTES, Shape
 from .._runtime.plan import Plan, View
 from .columns import Columns, merged_splits, with_dense_rows
 from .declaration import Arguments, Op, Request, Spec
-from .ranks import grad_of_all_ranks
+from .ranks import first_own_row, grad_of_all_ranks
 
 TOTALS = 3  # the last fields of the statistics, summed over the columns: two variances and a loss
 LARGEST_WEIGHT = 2.0**15  # so that small weights are still normal numbers in float16
@@ -88,7 +88,7 @@ class TwoViewLoss(Op):
         return (*_whole(args, "z1").shape, 0, 0)[:2], wide_type(dtype), work
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
-        if args.z1.size == 0:
+        if _whole(args, "z1").size == 0:
             if request.value:
                 record_assign(plan, request.value, self.value_of_no_columns)
             return
@@ -117,9 +117,9 @@ def _whole(args: Arguments, name: str) -> Any:
     return getattr(args, name) if gathered is None else gathered
 
 
-def own_rows(request: Request, gradient: View) -> range:
-    rows = gradient.shape[0]
-    return range(request.rank * rows, (request.rank + 1) * rows)
+def own_rows(request: Request, args: Arguments) -> range:
+    first = first_own_row(request.ranks, args, "z1")
+    return range(first, first + args.z1.shape[0])
 
 
 def check_matrices(call: Call, args: Arguments) -> None:

@@ -61,7 +61,7 @@ class _VICReg(TwoViewLoss):
         self, plan: Plan, args: Arguments, views: list[View], request: Request, view: int, out: View
     ) -> None:
         statistics, totals, centred, diagonals, weights = request.state
-        (rows, width), mine = views[0].shape, own_rows(request, out)
+        (rows, width), mine = views[0].shape, own_rows(request, args)
         gram, product = rows < width, plan.empty(out.shape, compute_type(views[0].dtype))
         left, right = (weights, centred) if gram else (centred, weights)
         blas.record_gemm(plan, left[view][mine], right[view], product)

@@ -12,25 +12,21 @@ import torch
 from torch import Tensor
 
 from .._ops.declaration import Op
-from . import _distributed
 from ._cuda import on_stream
 from ._library import no_second_derivative
 from ._passes import Pass
+from ._ranks import Gathering, Owner
 
 
 def keep(
     ctx: Any,
     op: Op,
     values: Sequence[Any],
-    group: str | None,
+    gathering: Gathering | None,
     wrt: Sequence[str],
     gradients: Sequence[Tensor],
 ) -> None:
-    named = dict(zip((*op.rules, *op.gathered_names), values, strict=True))
-    ctx.name = op.name
-    ctx.targets = [
-        (name, named[name].dtype, None if named.get(f"gathered_{name}") is None else group) for name in wrt
-    ]
+    ctx.name, ctx.owners = op.name, {name: Owner.of(op, values, gathering, name) for name in wrt}
     ctx.save_for_backward(*gradients)
     ctx.set_materialize_grads(False)
 
@@ -40,13 +36,10 @@ def scaled(ctx: Any, grads: Sequence[Tensor | None]) -> dict[str, Tensor]:
     grad, *second = grads
     if any(x is not None for x in second):
         raise no_second_derivative(ctx.name)
-    gradients = {}
-    for (name, dtype, group), kept in zip(ctx.targets, ctx.saved_tensors, strict=True):
-        if grad is not None:
-            gradient = kept * grad
-            own = gradient if group is None else _distributed.own_share(gradient, group)
-            gradients[name] = own.to(dtype)
-    return gradients
+    if grad is None:
+        return {}
+    kept = zip(ctx.owners.items(), ctx.saved_tensors, strict=True)
+    return {name: owner.receive(gradient * grad) for (name, owner), gradient in kept}
 
 
 class _Eager(torch.autograd.Function):
@@ -54,11 +47,11 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Op, Pass, list[Any], list[Any], str | None], *_: Any
+        ctx: Any, call: tuple[Op, Pass, list[Any], list[Any], Gathering | None], *_: Any
     ) -> tuple[Tensor, ...]:
-        op, run, slots, values, group = call
+        op, run, slots, values, gathering = call
         results = on_stream(run.device_index, run, slots)
-        keep(ctx, op, values, group, run.task.wrt, results[1:])
+        keep(ctx, op, values, gathering, run.task.wrt, results[1:])
         ctx.differentiable = op.differentiable
         return tuple(results)
 

@@ -15,12 +15,13 @@ from torch.fx.experimental.symbolic_shapes import has_static_value, statically_k
 
 from .._ops.declaration import Op, Task
 from .._runtime.launch import hardware
-from . import _ahead, _distributed, _passes, _sharded
+from . import _ahead, _passes, _sharded
 from ._bridge import CUPY_TYPES
 from ._call import TracedCall
 from ._cuda import allows_rounding, on_stream
 from ._library import is_special, is_watched, knows_what_requires_grad, snapshot
 from ._operators import Operators
+from ._ranks import Gathering, gather_arguments
 from ._schema import Inputs, Schema
 
 _BOUND: dict[str, Op] = {}
@@ -45,17 +46,16 @@ class Binding:
 
     def __call__(self, *arguments: Any, group: Any = None, local: tuple[str, ...] = ()) -> Tensor:
         """Takes the arguments of the op's `def` in order. Those named in `local` are not gathered."""
-        op, values = self.op, self._values(arguments)
+        op, values, gathering = self.op, self._values(arguments), None
         if is_watched():
             return self._dispatch(values, group, local)
         if group is not None or not op.differentiable:
             if any(map(is_special, values)):  # decided here, so that the ranks communicate once
                 return self._dispatch(values, group, local)
-            values = self._checked_and_gathered(values, group, local)
-        name = None if group is None else group.group_name
+            values, gathering = self._checked_and_gathered(values, group, local)
         differentiable = [values[i] for i in self._differentiable]
         wrt = self._requiring_grad(differentiable)
-        task = _passes.forward_task(name, bool(wrt), wrt)
+        task = _passes.with_ranks(Task(True, wrt, bool(wrt)), op, values, gathering)
 
         run, slots = _passes.find(op, task, (*values, None, None), False, self._settled)
         if run is None:
@@ -63,16 +63,16 @@ class Binding:
         if not wrt:
             return on_stream(run.device_index, run, slots)[0]
         if run.task.ahead:
-            return _ahead.apply((op, run, slots, values, name), *differentiable)[0]
+            return _ahead.apply((op, run, slots, values, gathering), *differentiable)[0]
         if any(values[i] is not None for i in self._overwritable):
             run, slots = on_stream(run.device_index, self._find_for_copies, run.task, values)
             differentiable = [values[i] for i in self._differentiable]
-        value: Tensor = _apply((self, run, slots, values, name), *differentiable)
+        value: Tensor = _apply((self, run, slots, values, gathering), *differentiable)
         return value
 
     def value_and_state(self, *arguments: Any) -> list[Tensor]:
         """As Op.value_and_state."""
-        values = self._checked_and_gathered(self._values(arguments), None, ())
+        values, _ = self._checked_and_gathered(self._values(arguments), None, ())
         if not is_watched():
             run, slots = _passes.find(self.op, Task(save=True), (*values, None, None))
             if run is not None:
@@ -91,13 +91,13 @@ class Binding:
             return _sharded.elementwise(
                 TracedCall(self.op.name), self, dict(zip(self.op.rules, values, strict=True))
             )
-        values = self._checked_and_gathered(values, group, local)
+        values, gathering = self._checked_and_gathered(values, group, local)
         for i in self._scalars:
             # An operator's float is a constant of its graph, so one that follows a schedule goes as a tensor.
             if isinstance(values[i], float) and not has_static_value(values[i]):
                 values[i] = values[0].new_ones((), dtype=torch.float64) * values[i]
         wrt = self._requiring_grad([values[i] for i in self._differentiable])
-        inputs = Inputs(values, None if group is None else group.group_name, bool(wrt))
+        inputs = Inputs(values, gathering, bool(wrt))
         capturable = self._capturable if group is None and self._can_be_captured(values) else None
         operators = capturable or self.operators
         if wrt and knows_what_requires_grad() and self._goes_ahead(values):
@@ -132,7 +132,9 @@ class Binding:
         self._copy_overwritable(values, torch.clone)
         return _passes.find(self.op, task, (*values, None, None))
 
-    def _checked_and_gathered(self, values: Sequence[Any], group: Any, local: tuple[str, ...]) -> list[Any]:
+    def _checked_and_gathered(
+        self, values: Sequence[Any], group: Any, local: tuple[str, ...]
+    ) -> tuple[list[Any], Gathering | None]:
         """The values, detached where the op has no gradient for them."""
         op, call = self.op, TracedCall(self.op.name)
         named = op.checked(call, values[: len(op.rules)])
@@ -143,8 +145,9 @@ class Binding:
                     raise TypeError(call.message(name, needed, "a tensor that does"))
                 named[name] = x.detach()
         if group is None:
-            return [*named.values(), *self._not_gathered]
-        return [*named.values(), *_distributed.gather_arguments(call, group, named, op.gathered or (), local)]
+            return [*named.values(), *self._not_gathered], None
+        gathered, gathering = gather_arguments(call, op, group, named, local)
+        return [*named.values(), *gathered], gathering
 
     def _can_be_captured(self, values: Sequence[Any]) -> bool:
         first = values[0]
@@ -174,20 +177,21 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Binding, _passes.Pass, list[Any], list[Any], str | None], *_: Any
+        ctx: Any, call: tuple[Binding, _passes.Pass, list[Any], list[Any], Gathering | None], *_: Any
     ) -> Tensor:
-        binding, run, slots, values, group = call
+        binding, run, slots, values, gathering = call
         value, *state = on_stream(run.device_index, run, slots)
         # Tensors go through autograd, so that its version checks and its hooks see them.
         ctx.save_for_backward(*[values[i] for i in run.tensors], *state)
         for i in run.tensors:
             values[i] = None
-        ctx.call = binding, run, values, group
+        ctx.call = binding, run, values, gathering
         return value
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (binding, forward, on_host, group), kept, needed = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+        binding, forward, on_host, gathering = ctx.call
+        kept, needed = ctx.saved_tensors, ctx.needs_input_grad
         op, values, state = binding.op, on_host.copy(), kept[len(forward.tensors) :]
         for i, x in zip(forward.tensors, kept, strict=False):
             values[i] = x
@@ -195,13 +199,14 @@ class _Eager(torch.autograd.Function):
         gradients = None
         # With create_graph, the operator's own formula is there to refuse a second derivative.
         if not (is_watched() or torch.is_grad_enabled()):
-            task, operands = _passes.backward_task(group, wrt, True), (*values, grads[0], None, *state)
+            task = Task(False, wrt, resumed=True, ranks=forward.task.ranks)
+            operands = (*values, grads[0], None, *state)
             gradients = on_stream(forward.device_index, _passes.run, op, task, operands)
         if gradients is None:
             values[: len(op.rules)] = op.checked(TracedCall(op.name), values[: len(op.rules)]).values()
-            gradients = binding.operators.backward(Inputs(values, group, True), grads[0], state, wrt)
-        elif group is not None:
-            _passes.return_to_owners(op, values, group, wrt, gradients)
+            gradients = binding.operators.backward(Inputs(values, gathering, True), grads[0], state, wrt)
+        elif gathering is not None:
+            gradients = _passes.return_to_owners(op, values, gathering, wrt, gradients)
         gradients.reverse()
         return tuple([gradients.pop() if need else None for need in needed])
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _dispatch_tls_local_include_set
+from torch._library.fake_impl import allocate_size
 from torch.autograd import forward_ad
 
 
@@ -25,6 +26,12 @@ def register(
     )
     definition.register_fake(fake)
     return definition
+
+
+def size_known_at_run_time() -> int:
+    """For a `fake`. The public `new_dynamic_size` would break the graph, unless it is a `fullgraph`."""
+    size: int = allocate_size(torch.library.get_ctx()._shape_env)
+    return size
 
 
 def no_second_derivative(name: str) -> NotImplementedError:

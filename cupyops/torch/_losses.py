@@ -1,7 +1,7 @@
 """Cosine similarity, the losses with one term for each row, and those on the statistics of a batch.
 
-With `group` the statistics are over the rows of all ranks, so every rank gets the same result. The ranks'
-average of the parameters' gradients is then that of one process on the whole batch.
+With `group` the statistics are over the rows of all ranks, however many each has, so every rank gets the same
+result. The ranks' average of the parameters' gradients is then that of one process on the whole batch.
 """
 
 from typing import TYPE_CHECKING
@@ -102,8 +102,7 @@ def sigreg_loss(
 ) -> Tensor:
     """LeJEPA's distance of z @ directions from a standard normal, for (N, D) or (V, N, D), and (D, M).
 
-    `directions` are used as given, and get no gradient. With `group` all ranks must pass the same ones, and
-    may have different numbers of rows.
+    `directions` are used as given, and get no gradient. With `group` all ranks must pass the same ones.
     """
     return _sigreg_loss(z, directions, knots, t_max, group=group)
 
@@ -117,7 +116,7 @@ def sinkhorn_center(
 ) -> Tensor:
     """The (K,) vector c, of mean 0, for which softmax((logits − c) / temperature) is SwAV's assignment.
 
-    It is a constant to autograd, as in SwAV. With `group` the ranks may have different numbers of rows.
+    It is a constant to autograd, as in SwAV.
     """
     with torch.no_grad():
         return _sinkhorn_center(logits, temperature, iterations, group=group)

@@ -11,7 +11,7 @@ from . import _ahead, _passes
 from ._bridge import TORCH_TYPES
 from ._call import TorchCall
 from ._cuda import on_stream
-from ._library import no_second_derivative, register
+from ._library import no_second_derivative, register, size_known_at_run_time
 from ._schema import Inputs, Schema
 
 
@@ -56,23 +56,25 @@ class Operators:
         return value
 
     def _run_forward(self, *arguments: Any) -> Any:
-        values, group, saves = self._schema.unpack(arguments)
-        return self._returned(self._run(_passes.forward_task(group, saves), (*values, None, None)))
+        inputs = self._schema.unpack(arguments)
+        return self._returned(self._run(Task(save=inputs.save), inputs, None, None))
 
     def _run_backward(self, *arguments: Any) -> list[Tensor]:
         # Under vmap, or in a graph exported without gradients, the forward pass did not know to save.
-        (values, group, saved), wrt, (grad, state) = self._schema.unpack_with(arguments, 2)
-        task = _passes.backward_task(group, wrt, saved)
-        gradients = self._run(task, (*values, grad, None, *(state if saved else ())))
-        if group is not None:
-            _passes.return_to_owners(self._op, values, group, wrt, gradients)
-        return gradients
+        inputs, wrt, (grad, state) = self._schema.unpack_with(arguments, 2)
+        values, gathering, saved = inputs
+        gradients = self._run(Task(False, wrt, resumed=saved), inputs, grad, None, *(state if saved else ()))
+        if gathering is None:
+            return gradients
+        return _passes.return_to_owners(self._op, values, gathering, wrt, gradients)
 
     def _run_ahead(self, *arguments: Any) -> list[Tensor]:
-        (values, group, _), wrt, _ = self._schema.unpack_with(arguments, 0)
-        return self._run(_passes.forward_task(group, False, wrt)._replace(ahead=True), (*values, None, None))
+        inputs, wrt, _ = self._schema.unpack_with(arguments, 0)
+        return self._run(Task(wrt=wrt, ahead=True), inputs, None, None)
 
-    def _run(self, task: Task, values: Sequence[Any]) -> list[Tensor]:
+    def _run(self, task: Task, inputs: Inputs, *others: Any) -> list[Tensor]:
+        values = (*inputs.values, *others)
+        task = _passes.with_ranks(task, self._op, values, inputs.gathering)
         first = TorchCall(self._op.name).array(self._schema.names[0], values[0])
         results: list[Tensor] = on_stream(first.get_device(), _passes.run, self._op, task, values, True)
         return results
@@ -84,9 +86,11 @@ class Operators:
 
     def _fake_forward(self, *arguments: Any) -> Any:
         inputs = self._schema.unpack(arguments)
-        args = self._specs(inputs, self._op.gathered_names)
-        specs = [self._op.result(args), *(self._op.state(args) if inputs.save else ())]
-        return self._returned([self._empty(inputs, spec) for spec in specs])
+        args = self._specs(inputs)
+        state = self._op.state(args) if inputs.save else []
+        if inputs.gathering and self._op.own_gradients:  # then the rows of all ranks shape the state
+            state = [x._replace(shape=tuple(size_known_at_run_time() for _ in x.shape)) for x in state]
+        return self._returned([self._empty(inputs, spec) for spec in (self._op.result(args), *state)])
 
     def _fake_backward(self, *arguments: Any) -> list[Tensor]:
         inputs, wrt, _ = self._schema.unpack_with(arguments, 2)
@@ -118,9 +122,9 @@ class Operators:
 
     def _setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         state = output[1:] if self._op.saved_arrays else ()
-        values, group, saved = self._schema.unpack(inputs)
+        values, gathering, saved = self._schema.unpack(inputs)
         ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in values], *state)
-        ctx.on_host = Inputs([None if isinstance(x, Tensor) else x for x in values], group, saved)
+        ctx.on_host = Inputs([None if isinstance(x, Tensor) else x for x in values], gathering, saved)
         ctx.mark_non_differentiable(*state)
         ctx.set_materialize_grads(False)  # or autograd would fill a tensor of zeros for each saved result
 
@@ -135,8 +139,8 @@ class Operators:
         return tuple(map(gradients.get, needed))
 
     def _keep(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        (values, group, _), wrt, _ = self._schema.unpack_with(inputs, 0)
-        _ahead.keep(ctx, self._op, values, group, wrt, output[1:])
+        (values, gathering, _), wrt, _ = self._schema.unpack_with(inputs, 0)
+        _ahead.keep(ctx, self._op, values, gathering, wrt, output[1:])
 
     def _scale(self, ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         names = self._schema.ahead_names[: len(ctx.needs_input_grad)]

@@ -14,11 +14,10 @@ from torch import Tensor
 from .._ops.declaration import Op, Task
 from .._runtime.layout import PACK_BYTES
 from .._runtime.plan import PlanCache
-from . import _distributed
 from ._bridge import TORCH_TYPES
 from ._call import TorchCall
 from ._library import is_special
-from ._ranks import Group
+from ._ranks import Gathering, Group, Owner
 
 _HOST_FLOATS = (float, np.floating)
 
@@ -111,23 +110,11 @@ def run(op: Op, task: Task, values: Sequence[Any], dispatched: bool = False) -> 
     return None if found is None else found(slots)
 
 
-def forward_task(group: str | None, save: bool, wrt: tuple[str, ...] = ()) -> Task:
-    return Task(True, wrt, save, False, _rank(group), ranks=None if group is None else Group(group))
-
-
-def backward_task(group: str | None, wrt: tuple[str, ...], resumed: bool) -> Task:
-    return Task(False, wrt, False, resumed, _rank(group), ranks=None if group is None else Group(group))
-
-
-def _rank(group: str | None) -> int:
-    return 0 if group is None else _distributed.process_group(group).rank()
+def with_ranks(task: Task, op: Op, values: Sequence[Any], gathering: Gathering | None) -> Task:
+    return task if gathering is None else task._replace(ranks=Group.of(op, values, gathering))
 
 
 def return_to_owners(
-    op: Op, values: Sequence[Any], group: str, wrt: Sequence[str], gradients: list[Tensor]
-) -> None:
-    """Replaces each gathered array's gradient by this rank's rows of the ranks' sum, rounded only then."""
-    named = dict(zip((*op.rules, *op.gathered_names), values, strict=False))
-    for i, name in enumerate(wrt):
-        if named.get(f"gathered_{name}") is not None and not op.own_gradients:
-            gradients[i] = _distributed.own_share(gradients[i], group).to(named[name].dtype)
+    op: Op, values: Sequence[Any], gathering: Gathering, wrt: Sequence[str], gradients: list[Tensor]
+) -> list[Tensor]:
+    return [Owner.of(op, values, gathering, name).receive(x) for name, x in zip(wrt, gradients, strict=True)]

@@ -68,6 +68,6 @@ def enqueue(
         position = call.integer("position", position)
     with torch.no_grad():
         if group is not None:
-            (keys,) = _distributed.gather(call, group, {"keys": keys}, {})
+            (keys,), _ = _distributed.gather(call, group, {"keys": keys}, 1)
         (_enqueue_at if isinstance(position, Tensor) else _enqueue)(queue, keys, position)
     return (position + keys.shape[0]) % queue.shape[0]

@@ -1,9 +1,9 @@
 """The schemas of an op's operators, from its declaration. Exported graphs hold them, so they only grow.
 
 The forward operator takes the arrays; the scalars as tensors; the arrays gathered from all ranks; the scalars
-as host floats; the options; and then `save` or `group` if the op has them. What is not in use is None. The
-backward operator takes all that, then `grad`, the `saved` state and the positions `wrt`, and the one
-that goes ahead takes it and `wrt`. In each, the arguments that were `added` after the operator's release come
+as host floats; the options; then `save`, `group` and `rank_rows` if it has them. What is not in use is None.
+The backward operator takes all that, then `grad`, the `saved` state and the positions `wrt`, and the one that
+goes ahead takes it and `wrt`. In each, the arguments that were `added` after the operator's release come
 last, with their defaults.
 """
 
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._ops.declaration import Op
+from ._ranks import Gathering
 
 _OPTION_TYPES = {"float": "float", "bool": "bool", "int": "int", "count": "SymInt", "str": "str"}
 
@@ -21,7 +22,7 @@ class Inputs(NamedTuple):
     """A call's arguments, as the passes take them."""
 
     values: Sequence[Any]
-    group: str | None
+    gathering: Gathering | None
     save: bool
 
 
@@ -41,6 +42,8 @@ class Schema:
         types |= {name: type_of(name) for name in of_kind(*_OPTION_TYPES)}
         types |= {} if op.saves_always else {"save": "bool"}
         types |= {} if op.gathered is None else {"group": "str?"}
+        if op.gathered:
+            types["rank_rows"], added = "Tensor?", [*added, "rank_rows"]
         defaults = {name: {**op.defaults, "save": True}.get(name) for name in added}
         released = [name for name in types if name not in added]
         self._released, self._defaults = len(released), list(defaults.values())
@@ -56,7 +59,8 @@ class Schema:
 
     def pack(self, inputs: Inputs) -> list[Any]:
         """The forward operator's arguments."""
-        named = dict(zip(self.value_names, inputs.values, strict=True), group=inputs.group, save=inputs.save)
+        named = dict(zip(self.value_names, inputs.values, strict=True), save=inputs.save)
+        named["group"], named["rank_rows"] = inputs.gathering or (None, None)
         for name in self._scalars:
             x = named[name]
             named[name], named[f"host_{name}"] = (x, 0.0) if isinstance(x, Tensor) else (None, x)
@@ -70,7 +74,9 @@ class Schema:
             if named[name] is None:
                 named[name] = named[f"host_{name}"]
         values = [named[name] for name in self.value_names]
-        return Inputs(values, named.get("group"), bool(named.get("save", True)))
+        group = named.get("group")
+        gathering = None if group is None else Gathering(group, named.get("rank_rows"))
+        return Inputs(values, gathering, bool(named.get("save", True)))
 
     def pack_with(self, inputs: Inputs, wrt: Sequence[str], *others: Any) -> list[Any]:
         """Those of another operator, which has `others` before `wrt`."""

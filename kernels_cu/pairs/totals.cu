@@ -12,7 +12,8 @@ struct TotalParams {
   Team team;  // the whole block
   Range terms;
   i64 mean, least_count, scale_is_temperature;
-  i64 ranks;           // if not 0, a mean divides by the count of all ranks over this
+  i64 ranks;           // a mean divides by their average count
+  i64 all_terms;       // of all ranks, or 0 if `count_anchors` has counted them
   i64 grad_per_term;   // rather than that of a scalar loss
   i64 dlogits_follow;  // whether the gradient of any rows is wanted
   i64 level_descales;  // see `side_descales` in table.cuh
@@ -88,8 +89,9 @@ __global__ void __launch_bounds__(kTotalThreads)
   totals = params.team.reduce(totals, Totals<C>::merge);
 
   if (threadIdx.x == 0) {
-    const double counted = params.ranks ? stats->counted : totals.sums[1], ranks = max(params.ranks, 1ll);
-    const double divisor = params.mean ? fmax(counted, double(params.least_count)) / ranks : 1;
+    double counted = totals.sums[1];
+    if (params.ranks > 1) counted = params.all_terms ? double(params.all_terms) : stats->counted;
+    const double divisor = params.mean ? fmax(counted, double(params.least_count)) / params.ranks : 1;
     const double share = divisor > 0 ? 1 / divisor : 1;
     const double scale = stats->scale, chain = params.scale_is_temperature ? -scale * scale : 1;
     const C g = params.grad_per_term ? 1 : incoming(0);

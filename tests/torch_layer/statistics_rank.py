@@ -1,25 +1,26 @@
-"""One of the three processes of test_statistics_over_ranks.py: `python statistics_rank.py RANK FOLDER MODE`.
+"""What each of the three processes of test_statistics_over_ranks.py does.
 
 It works in the group of all three, and in one of the last two, where its rank is not its rank in the world.
-It leaves what it found in the folder, for the test to compare with one process on the whole batch.
 """
 
-import datetime
-import os
-import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import cupyops.torch as layer
-from tests.torch_layer.rank import DEVICE, random
+from tests.ranks import DEVICE, PATIENCE, prepared
+from tests.torch_layer.rank import random
 
 GROUPS = ((0, 1, 2), (1, 2))
 # The loss, the width, and the rows of each rank of a group. A width of 40 takes the n × n form.
 CASES = [
-    *((name, width, (5, 5, 5)) for name in ("barlow_twins_loss", "vicreg_loss") for width in (6, 40)),
+    *(
+        (name, width, rows)
+        for name in ("barlow_twins_loss", "vicreg_loss")
+        for width in (6, 40)
+        for rows in ((5, 4, 6), (0, 8, 2))
+    ),
     ("vicreg_loss", 6, (1, 1, 1)),
     ("sigreg_loss", 6, (5, 8, 2)),
     ("sigreg_loss", 6, (0, 8, 2)),
@@ -71,7 +72,7 @@ def refusals(group):
 
     x, more = random(6, 6, seed=0).to(DEVICE), min(group.rank(), 1)
     return [
-        refusal(layer.barlow_twins_loss, x[more:], x[more:]),
+        refusal(layer.barlow_twins_loss, x, x[more:]),
         refusal(layer.vicreg_loss, x, x[:, more:]),
         refusal(layer.sigreg_loss, x, x[:, more:]),
         refusal(layer.sigreg_loss, x.expand(1 + more, 6, 6), x),
@@ -82,7 +83,7 @@ def refusals(group):
     ]
 
 
-def findings(group, prepare):
+def findings_in(group, prepare):
     rank, found = group.rank(), {}
     found["refusals"] = refusals(group)  # first, to show that the ranks are still in step afterwards
     for case in CASES:
@@ -101,19 +102,7 @@ def findings(group, prepare):
     return found
 
 
-def compiled(function):
-    torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager")
-
-
-if __name__ == "__main__":
-    rank, folder, ranks = int(sys.argv[1]), Path(sys.argv[2]), len(GROUPS[0])
-    store, patience = dist.FileStore(str(folder / "store"), ranks), datetime.timedelta(minutes=5)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=patience)
-    groups = {members: dist.new_group(members, timeout=patience) for members in GROUPS}
-    find = partial(findings, prepare=compiled if sys.argv[3] == "compile" else lambda function: function)
-    torch.save(
-        {members: find(group) for members, group in groups.items() if rank in members}, folder / f"{rank}.pt"
-    )
-    dist.barrier()
-    os._exit(0)  # as in rank.py
+def findings(rank, mode):
+    groups = {members: dist.new_group(members, timeout=PATIENCE) for members in GROUPS}
+    prepare = partial(prepared, mode=mode)
+    return {members: findings_in(group, prepare) for members, group in groups.items() if rank in members}

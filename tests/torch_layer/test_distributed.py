@@ -6,66 +6,88 @@ import torch
 import cupyops
 import cupyops.torch as layer
 from tests import accuracy
-from tests.ranks import on_ranks
+from tests.ranks import MODES, on_ranks
 from tests.table.contrastive import FORMULAS, info_nce, nt_xent
-from tests.torch_layer.rank import LOSSES, RANKS, ROWS, Model, batch, findings
+from tests.torch_layer.rank import LOSSES, RANKS, ROWS, SPLITS, Model, batch, findings
 from tests.torch_layer.tensors import array, normal
 
+WIDTHS = "must have the same width and type on every rank"
+REFUSALS = [
+    f"nt_xent_loss: z1 {WIDTHS}, got 5 rows of 8 torch.float64 on rank 0, 5 rows of 7 torch.float64",
+    f"info_nce_loss: query {WIDTHS}",
+    f"clip_loss: text {WIDTHS}",
+    f"enqueue: keys {WIDTHS}",
+    "nt_xent_loss: z2 must have the rows of z1 on each rank, (5, 5), got (5, 4)",
+    "siglip_loss: image must have the rows of text on each rank",
+    "supcon_loss: labels must have the rows of z on each rank",
+    "info_nce_loss: key_ids must have the rows of key on each rank",
+]
 
-@pytest.mark.parametrize("mode", ["eager", pytest.param("compile", marks=pytest.mark.full)])
+
+@pytest.mark.parametrize("mode", MODES)
 def test_two_ranks_equal_one_process(mode, tmp_path):
     """One test, so that the processes start once however the suite is spread over workers."""
     ranks = on_ranks(findings, RANKS, tmp_path, mode)
-    for name in LOSSES:
-        check_loss_and_averaged_gradients(name, ranks)
+    for split in SPLITS:
+        for name in LOSSES:
+            check_loss_and_averaged_gradients(name, split, ranks)
+        for rank, found in enumerate(ranks):
+            check_own_terms(rank, split, found)
+            check_bfloat16_gradients(rank, split, found)
+            check_queue(*found["queue", split])
     for rank, found in enumerate(ranks):
-        check_own_terms(rank, found)
-        check_bfloat16_gradients(rank, found)
-        check_queue(found)
         check_refusals(found)
+        check_first_release(rank, *found["first release"])
+        own = info_nce(*batch()[:2], reduction="none").split(ROWS)[rank]
+        accuracy.loss_value(array(found["offset"]), array(own[2:].sum()))
+        assert found["no rows"][0].isnan() and found["no rows"][1] == 0
 
 
-def check_loss_and_averaged_gradients(name, ranks):
-    whole = Model(name, FORMULAS[getattr(cupyops, LOSSES[name])])
+def check_loss_and_averaged_gradients(name, split, ranks):
+    whole = Model(name, FORMULAS[getattr(cupyops, LOSSES[name])], split)
     value = whole(*batch())
     value.backward()
-    accuracy.loss_value(array(sum(found[name][0] for found in ranks) / RANKS), array(value))
+    accuracy.loss_value(array(sum(found[name, split][0] for found in ranks) / RANKS), array(value))
     for found in ranks:
-        for got, parameter in zip(found[name][1], whole.parameters(), strict=True):
+        for got, parameter in zip(found[name, split][1], whole.parameters(), strict=True):
             accuracy.close(array(got), array(parameter.grad), accuracy.PAIRS)
 
 
-def check_own_terms(rank, found):
-    a, b, _ = batch()
-    own = slice(rank * ROWS, (rank + 1) * ROWS)
-    terms = nt_xent(a, b, reduction="none").view(2, -1)[:, own].flatten()
-    accuracy.loss_value(array(found["terms"]), array(terms))
-    accuracy.loss_value(array(found["offset"]), array(info_nce(a, b, reduction="none")[own][2:].sum()))
+def check_own_terms(rank, split, found):
+    terms = nt_xent(*batch()[:2], reduction="none").view(2, -1).split(split, dim=1)[rank]
+    accuracy.loss_value(array(found["terms", split]), array(terms.flatten()))
 
 
-def check_bfloat16_gradients(rank, found):
+def check_gradients(rank, split, gradients, formula, views):
     """An embedding's gradient is that of the ranks' sum."""
-    views = [x.bfloat16().double().requires_grad_() for x in batch()[:2]]
-    for got, whole in zip(
-        found["bfloat16"], torch.autograd.grad(RANKS * nt_xent(*views), views), strict=True
-    ):
-        assert got.dtype == torch.bfloat16
-        accuracy.close(array(got), array(whole.chunk(RANKS)[rank]), accuracy.PAIRS)
+    views = [x.double().requires_grad_() for x in views]
+    for got, whole in zip(gradients, torch.autograd.grad(RANKS * formula(*views), views), strict=True):
+        accuracy.close(array(got), array(whole.split(split)[rank]), accuracy.PAIRS)
 
 
-def check_queue(found):
-    position, queue = found["queue"]
+def check_bfloat16_gradients(rank, split, found):
+    for name, formula in {"nt_xent_loss": nt_xent, "info_nce_loss": info_nce}.items():
+        gradients = found["bfloat16", name, split]
+        assert {x.dtype for x in gradients} == {torch.bfloat16}
+        check_gradients(rank, split, gradients, formula, [x.bfloat16() for x in batch()[:2]])
+
+
+def check_first_release(rank, value, gradients, refusal):
+    terms = nt_xent(*batch()[:2], reduction="none").view(2, RANKS, ROWS)
+    accuracy.loss_value(array(value), array(terms[:, rank].mean()))
+    check_gradients(rank, SPLITS[0], gradients, nt_xent, batch()[:2])
+    assert "export it again" in refusal
+
+
+def check_queue(position, queue):
     keys = batch()[0]
     assert position == 2
     assert torch.equal(queue, torch.cat([keys[8:], torch.zeros_like(keys[:2]), keys[:8]]))
 
 
 def check_refusals(found):
-    for start, message in found["refusals"].items():
-        assert message.startswith(f"{start} must have the same rows, width and type on every rank")
-    assert found["refusals"]["enqueue: keys"].endswith(
-        "got 5 rows of 8 torch.float64 on rank 0, 4 rows of 8 torch.float64 on rank 1"
-    )
+    for message, start in zip(found["refusals"], REFUSALS, strict=True):
+        assert message.startswith(start)
     assert "on every rank" in found["ids on one rank"]
     assert "on every rank" in found["negatives on one rank"]
 

@@ -1,17 +1,23 @@
 """Barlow Twins, VICReg, SIGReg and Sinkhorn on two and three gloo ranks, against one process in float64."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 import torch.distributed as dist
 
 import cupyops.torch as layer
 from tests import accuracy
-from tests.process import python
+from tests.ranks import MODES, on_ranks
 from tests.table import batch_statistics, blocks
-from tests.torch_layer import statistics_rank as script
-from tests.torch_layer.statistics_rank import CASES, GROUPS, SINKHORN_ROWS, Model, apply, batch, logits
+from tests.torch_layer.statistics_rank import (
+    CASES,
+    GROUPS,
+    SINKHORN_ROWS,
+    Model,
+    apply,
+    batch,
+    findings,
+    logits,
+)
 from tests.torch_layer.tensors import Recorded, array, normal, opcheck
 
 FORMULAS = {
@@ -20,8 +26,8 @@ FORMULAS = {
     "sigreg_loss": (batch_statistics.sigreg, batch_statistics.check_sigreg_gradient),
 }
 REFUSALS = [
-    "barlow_twins_loss: z1 must have the same rows, width and type on every rank",
-    "vicreg_loss: z2 must have the same rows, width and type on every rank",
+    "barlow_twins_loss: z2 must have the rows of z1 on each rank",
+    "vicreg_loss: z2 must have the same width and type on every rank",
     "sigreg_loss: the number of directions must be the same on every rank, got 6 on rank 0, 5 on rank 1",
     "sigreg_loss: the number of views must be the same on every rank",
     "sigreg_loss: knots must be the same on every rank",
@@ -31,19 +37,12 @@ REFUSALS = [
 ]
 
 
-@pytest.mark.parametrize("mode", ["eager", pytest.param("compile", marks=pytest.mark.full)])
+@pytest.mark.parametrize("mode", MODES)
 def test_two_and_three_ranks_equal_one_process(mode, tmp_path):
     """One test, so that the processes start once however the suite is spread over workers."""
-    world = GROUPS[0]
-    with ThreadPoolExecutor(len(world)) as pool:
-        runs = [
-            pool.submit(python, script.__file__, rank, tmp_path, mode, GLOO_SOCKET_IFNAME="lo")
-            for rank in world
-        ]
-    for run in runs:
-        run.result()
+    world = on_ranks(findings, len(GROUPS[0]), tmp_path, mode)
     for members in GROUPS:
-        ranks = [torch.load(tmp_path / f"{rank}.pt", map_location="cpu")[members] for rank in members]
+        ranks = [world[rank][members] for rank in members]
         for case in CASES:
             check_loss(*case, [found[case] for found in ranks])
         for rows in SINKHORN_ROWS:

@@ -94,18 +94,16 @@ class Steps:
 
     def make_coefficients(self, rows: range) -> None:
         """Of some rows alone, whose dlogits follow at once."""
-        self._total_terms(self._table.terms_of(rows), 0, (None, None, None), True, False)
+        self._total_terms(self._table.terms_of(rows), 1, (None, None, None), True, False)
 
     def total(self, value: View | None, *, coefficients: bool, share_shifts: bool = False) -> None:
         """The loss, the scalars' gradients, and with `coefficients` those of all rows."""
-        problem, table, ranks = self._problem, self._table, 0
-        if problem.reduction == "mean" and not table.epilogue.counts_all_rows and problem.anchors:
+        problem, table, staged = self._problem, self._table, self.staged
+        # Without anchors of its own, a rank has nothing to divide.
+        ranks = len(problem.anchors_by_rank) if problem.reduction == "mean" and problem.anchors else 1
+        if ranks > 1 and not table.epilogue.counts_all_rows:
             rows = range(table.params.rows)
-            if len(rows) > len(problem.anchors):
-                ranks = len(rows) // len(problem.anchors)
-                self._for_each_row(
-                    "count_anchors", table.compute, len(rows), rows, self.staged.stats, self.staged.ids
-                )
+            self._for_each_row("count_anchors", table.compute, len(rows), rows, staged.stats, staged.ids)
         results = (value, *_padded(self._gradients.scalars, 2))
         self._total_terms(range(table.params.terms), ranks, results, coefficients, share_shifts)
 
@@ -114,14 +112,16 @@ class Steps:
     ) -> None:
         problem, table, team = self._problem, self._table, Team(ceil_log2(_TOTAL_THREADS))
         grad, host_grad = _device_and_host(self._gradients.incoming)
+        all_terms = problem.objective.sides_with_terms * sum(problem.anchors_by_rank)
         packed = params.pack(
             table=table.params,
             team=team,
             terms=terms,
             mean=problem.reduction == "mean",
-            least_count=table.epilogue.empty_mean_is_zero,
+            least_count=table.epilogue.empty_mean_is_zero or any(problem.anchors_by_rank),
             scale_is_temperature=problem.scale_is_temperature,
             ranks=ranks,
+            all_terms=all_terms if table.epilogue.counts_all_rows else 0,
             grad_per_term=problem.reduction == "none",
             dlogits_follow=coefficients,
             level_descales=coefficients and not self._leveled,

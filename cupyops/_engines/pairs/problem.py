@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     objective: Objective
     inputs: Sequence[View]  # up to three, each (rows, width)
     anchors: range  # the rows of the first input that have terms
+    anchors_by_rank: Sequence[int]  # how many, on this rank and on any others
     scalars: Sequence[View | HostFloat | float]  # the scale, then perhaps the bias
     scale_is_temperature: bool
     normalize: bool
