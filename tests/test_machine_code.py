@@ -9,9 +9,10 @@ import pytest
 import cupyops as ops
 import cupysim
 from cupyops._runtime import tuning
+from tests.selection import ESSENTIAL, cross
 from tests.support import FLOATS, bfloat16, device, float16, float32, tuned_paths
-from tests.table import activations, each_op_and_type, elementwise, reductions, rows, training
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+from tests.table import activations, elementwise, reductions, rows, training
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code, sound_code
 
 LOAD, STORE = r"LDG\.E\.128", r"STG\.E\.128"
 triplet = ops.value_and_grad(ops.triplet_margin_loss)
@@ -45,32 +46,32 @@ def kernels_of(call, dtype):
     return kernels
 
 
-def cases():
-    for turn, family in enumerate(FAMILIES):
-        sample = (*SPILL_FREE, ARCHITECTURES[turn % len(ARCHITECTURES)])
-        for architecture in ARCHITECTURES:
-            for dtype in FLOATS:
-                marks = () if dtype == bfloat16 and architecture in sample else pytest.mark.full
-                yield pytest.param(
-                    family, dtype, architecture, marks=marks, id=f"{family}-{dtype}-{architecture}"
-                )
+# Each family for one architecture, in turn.
+USUAL = [(family, bfloat16, sm) for family, sm in zip(FAMILIES, itertools.cycle(ARCHITECTURES))]
 
 
-@pytest.mark.parametrize(("family", "dtype", "architecture"), list(cases()))
+@pytest.mark.parametrize(
+    ("family", "dtype", "architecture"),
+    cross(FAMILIES, FLOATS, ARCHITECTURES, usual=USUAL, essential=(FAMILIES, [bfloat16], SPILL_FREE)),
+)
 def test_family(family, dtype, architecture):
     call, accesses = FAMILIES[family]
     kernels = kernels_of(call, dtype)
     assert family.startswith(kernels[0].expression.split("<")[0])
-    codes = [machine_code(kernel, architecture) for kernel in kernels]
+    codes = [sound_code(kernel, architecture) for kernel in kernels]
     assert all(map(codes[0].count, accesses))
-    if architecture in SPILL_FREE:
-        assert not any(code.spilled_bytes or code.count("LDL|STL") for code in codes)
 
 
-@each_op_and_type(
-    lambda op: any(op in table.OPS for table in (elementwise, activations, reductions, rows, training)),
-    usual=lambda op, dtype: False,
-)
+def op_cases():
+    """CI has each row op's last record, which is its gradient's if it has one."""
+    lasts = {op.name.removesuffix("_backward"): op for op in (*rows.OPS, *training.OPS)}.values()
+    for op in (*elementwise.OPS, *activations.OPS, *reductions.OPS, *rows.OPS, *training.OPS):
+        for dtype in op.types:
+            marks = ESSENTIAL if op in lasts and dtype == bfloat16 else pytest.mark.full
+            yield pytest.param(op, dtype, id=f"{op.id}-{dtype}", marks=marks)
+
+
+@pytest.mark.parametrize(("op", "dtype"), list(op_cases()))
 def test_no_op_spills(op, dtype):
     with tuned_paths(), launched_kernels() as kernels:
         op({name: cupy.asarray(x) for name, x in op.inputs((24, 72), dtype).items()})
@@ -97,9 +98,9 @@ def test_no_training_gradient_spills_beside_float32_parameters(op, dtype, width)
     }
     with launched_kernels() as kernels, cupysim.trace(execute=False):
         op(arrays)
-    codes = [(k.expression, machine_code(k, sm)) for k in kernels for sm in SPILL_FREE]
-    assert codes
-    assert not [expression for expression, code in codes if code.spilled_bytes or code.count("LDL|STL")]
+    assert kernels
+    for kernel, architecture in itertools.product(kernels, SPILL_FREE):
+        sound_code(kernel, architecture)
 
 
 def test_bfloat16_rows_stay_packed_in_their_registers():

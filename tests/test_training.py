@@ -14,6 +14,7 @@ import cupyops as ops
 import cupyops.torch as layer
 import cupysim
 from tests import accuracy
+from tests.selection import INDUCTOR, full
 from tests.support import (
     FLOATS,
     INTEGERS,
@@ -29,7 +30,6 @@ from tests.table import training
 from tests.table.record import run_and_verify
 from tests.torch_layer.tensors import array, tensor
 
-full = partial(pytest.param, marks=pytest.mark.full)
 each_width = pytest.mark.parametrize("width", [1100, full(9001), 70001])  # resident, looped and split
 
 
@@ -309,7 +309,7 @@ def test_a_row_of_minus_infinity_is_nan_and_spares_the_others():
     assert_values(gradient, [[nan, nan], [nan, nan], [-5, 5]])
 
 
-@pytest.mark.parametrize("backend", [None, full("inductor")])
+@pytest.mark.parametrize("backend", [None, INDUCTOR])
 def test_the_center_may_move_before_the_backward_pass_and_the_teacher_gets_no_gradient(backend):
     def step(student, teacher, center):
         loss = layer.dino_loss(student, teacher, center=center)

@@ -64,6 +64,16 @@ def machine_code(kernel, architecture):
     return MachineCode(**json.loads(saved.read_text()))
 
 
+def sound_code(kernel, architecture):
+    """Its machine code, which must not spill, and must use the tensor cores if it is a tile kernel."""
+    code = machine_code(kernel, architecture)
+    if architecture in SPILL_FREE:
+        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
+    if "tiles" in kernel.expression and not kernel.expression.startswith("map_"):
+        assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128"))), kernel.expression
+    return code
+
+
 def _checked(result):
     status, *values = result
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, status

@@ -1,16 +1,15 @@
 """What adamw_update costs: launches, memory, bytes and machine code."""
 
-import itertools
-
 import cupy
 import pytest
 
 import cupyops as ops
 import cupysim
 from tests.blocks.test_adamw import MIXED, NAMES, SINGLE, WRITTEN, model, verify
+from tests.selection import cross
 from tests.support import FLOATS, traffic
 from tests.table.blocks import vit_shapes
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, sound_code
 
 pytestmark = pytest.mark.filterwarnings("ignore:adamw_update. 16-bit")
 
@@ -61,17 +60,11 @@ def test_only_the_array_in_another_order_is_copied():
 
 @pytest.mark.parametrize(
     ("types", "architecture"),
-    [
-        pytest.param(*case, marks=() if case == (MIXED, 80) else pytest.mark.full)
-        for case in itertools.product([MIXED, *((dtype,) * 4 for dtype in FLOATS)], ARCHITECTURES)
-    ],
-    ids=lambda x: "-".join(map(str, x)) if isinstance(x, tuple) else f"sm_{x}",
+    cross([MIXED, *((dtype,) * 4 for dtype in FLOATS)], ARCHITECTURES, essential=([MIXED], SPILL_FREE)),
 )
 def test_compiles_without_spills_and_moves_16_bytes_at_a_time(types, architecture):
     lists = model([(4,)], types)
     with launched_kernels() as kernels:
         ops.adamw_update(**lists, step=1, lr=0.1, max_grad_norm=1)
-    squares, factor, update = (machine_code(kernel, architecture) for kernel in kernels)
+    squares, _, update = (sound_code(kernel, architecture) for kernel in kernels)
     assert squares.count(r"LDG.*\.128") and update.count(r"LDG.*\.128") and update.count(r"STG.*\.128")
-    for code in (squares, factor, update) if architecture in SPILL_FREE else ():
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0)

@@ -5,8 +5,9 @@ import pytest
 
 import cupyops as ops
 from cupyops._runtime.dtypes import compute_type
+from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float32
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, sound_code
 
 # The kernels that stream whole arrays, and whether each loads and stores them.
 STREAMING = {
@@ -52,14 +53,7 @@ SAMPLE = {(barlow, bfloat16, 90), (ema, bfloat16, 80), (masks, bfloat16, 120), (
 
 @pytest.mark.parametrize(
     ("family", "dtype", "architecture"),
-    [
-        pytest.param(*case, id=f"{family.__name__}-{dtype}-sm_{architecture}", marks=marks)
-        for family in (barlow, ema, masks, gather)
-        for dtype in FLOATS
-        for architecture in ARCHITECTURES
-        for case in [(family, dtype, architecture)]
-        for marks in [() if case in SAMPLE else pytest.mark.full]
-    ],
+    cross(FILES, FLOATS, ARCHITECTURES, usual=SAMPLE, essential=(FILES, [bfloat16], SPILL_FREE)),
 )
 def test_compiles_without_spills_and_moves_16_bytes_at_a_time(family, dtype, architecture):
     with launched_kernels() as kernels:
@@ -67,9 +61,7 @@ def test_compiles_without_spills_and_moves_16_bytes_at_a_time(family, dtype, arc
     own = [kernel for kernel in kernels if kernel.files[0] in FILES[family]]
     assert own
     for kernel in own:
-        code = machine_code(kernel, architecture)
+        code = sound_code(kernel, architecture)
         loads, stores = STREAMING.get(kernel.expression.partition("<")[0], (False, False))
-        if architecture in SPILL_FREE:
-            assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
         assert not loads or code.count(r"LDG.*\.128"), kernel.expression
         assert not stores or code.count(r"STG.*\.128"), kernel.expression

@@ -5,8 +5,9 @@ import pytest
 
 import cupyops as ops
 from cupyops._runtime import tuning
-from tests.support import FLOATS, bfloat16, float32
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+from tests.selection import cross
+from tests.support import FLOATS, bfloat16
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, sound_code
 
 LOAD_PACKS = {"column_moments", "centre", "covariance", "gradient", "shift_rows", "sum_rows", "sum_columns"}
 STORE_PACKS = {"centre", "gradient", "shift_rows"}
@@ -26,19 +27,12 @@ def sinkhorn(dtype):
         ops.sinkhorn_center(cupy.zeros((4, 1024), dtype))
 
 
-SAMPLE = {(sigreg, float32, 80), (sinkhorn, bfloat16, 90)}
+FAMILIES = vicreg, sigreg, sinkhorn
 
 
 @pytest.mark.parametrize(
     ("family", "dtype", "architecture"),
-    [
-        pytest.param(*case, id=f"{family.__name__}-{dtype}-sm_{architecture}", marks=marks)
-        for family in (vicreg, sigreg, sinkhorn)
-        for dtype in FLOATS
-        for architecture in ARCHITECTURES
-        for case in [(family, dtype, architecture)]
-        for marks in [() if case in SAMPLE else pytest.mark.full]
-    ],
+    cross(FAMILIES, FLOATS, ARCHITECTURES, essential=(FAMILIES, [bfloat16], SPILL_FREE)),
 )
 def test_compiles_without_spills_and_streams_whole_packs(family, dtype, architecture):
     with launched_kernels() as kernels:
@@ -46,8 +40,6 @@ def test_compiles_without_spills_and_streams_whole_packs(family, dtype, architec
     own = [kernel for kernel in kernels if kernel.files[0] == f"ops/{family.__name__}.cu"]
     assert len(own) >= 5
     for kernel in own:
-        code, name = machine_code(kernel, architecture), kernel.expression.partition("<")[0]
-        if architecture in SPILL_FREE:
-            assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
+        code, name = sound_code(kernel, architecture), kernel.expression.partition("<")[0]
         assert name not in LOAD_PACKS or code.count(r"LDG.*\.128"), kernel.expression
         assert name not in STORE_PACKS or code.count(r"STG.*\.128"), kernel.expression

@@ -5,8 +5,9 @@ import itertools
 import pytest
 
 from tests.contrastive.cases import ALL_FORMS, make, on
+from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float16, float32
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code, sound_code
 
 
 def kernels_of(form, dtype, width, path, parameter_gradients=True):
@@ -16,48 +17,36 @@ def kernels_of(form, dtype, width, path, parameter_gradients=True):
     return kernels
 
 
-def assert_sound(kernel, architecture):
-    code = machine_code(kernel, architecture)
-    if "tiles" in kernel.expression:
-        assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128")))
-    if architecture in SPILL_FREE:
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
-
-
-def sample(usual, *axes):
-    return [
-        pytest.param(*case, id="-".join(map(str, case)), marks=() if case in usual else pytest.mark.full)
-        for case in itertools.product(*axes)
-    ]
-
-
 @pytest.mark.parametrize(
     ("form", "dtype", "architecture"),
-    sample([("clip", bfloat16, 75), ("nt_xent", float32, 90)], ALL_FORMS, FLOATS, ARCHITECTURES),
+    cross(
+        ALL_FORMS,
+        FLOATS,
+        ARCHITECTURES,
+        usual=[("clip", bfloat16, 75), ("nt_xent", float32, 90)],
+        essential=(ALL_FORMS, [bfloat16], SPILL_FREE),
+    ),
 )
 def test_the_cublas_path_and_what_both_share(form, dtype, architecture):
     for kernel in kernels_of(form, dtype, 72, "blocks"):
-        assert_sound(kernel, architecture)
+        sound_code(kernel, architecture)
 
 
 @pytest.mark.parametrize(
     ("form", "dtype", "width", "architecture"),
-    sample(
-        [
-            *(("nt_xent", bfloat16, 128, architecture) for architecture in (80, 90, 120)),
-            ("nt_xent", bfloat16, 256, 80),
-            ("supcon", bfloat16, 128, 90),
-        ],
+    cross(
         [form for form in ALL_FORMS if form != "moco"],  # which has info_nce's kernels
         (float16, bfloat16),
         (64, 128, 192, 256),
         ARCHITECTURES[1:],
+        usual=[("nt_xent", bfloat16, 128, architecture) for architecture in (80, 90, 120)],
+        essential=(ALL_FORMS, [bfloat16], [128], SPILL_FREE),
     ),
 )
 def test_the_tensor_core_path(form, dtype, width, architecture):
     for kernel in kernels_of(form, dtype, width, "tiles") + kernels_of(form, dtype, width, "tiles", False):
         if "tiles" in kernel.expression:
-            assert_sound(kernel, architecture)
+            sound_code(kernel, architecture)
 
 
 @pytest.mark.parametrize("architecture", SPILL_FREE)

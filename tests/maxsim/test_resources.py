@@ -1,15 +1,14 @@
 """What maxsim costs: launches, memory, bytes and machine code."""
 
-import itertools
-
 import cupy
 import pytest
 
 import cupyops as ops
 import cupysim
 from tests.maxsim.cases import make, on, run
+from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float16, float32
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, sound_code
 
 MIB = 2**20
 QUERY_TOKENS, DOC_TOKENS, WIDTH = 32, 180, 128
@@ -100,38 +99,27 @@ def kernels_of(path, dtype, precision, width, tokens=64):
     return [kernel for kernel in kernels if "maxsim" in kernel.files[0]]
 
 
-def sample(usual, *axes):
-    return [
-        pytest.param(*case, id="-".join(map(str, case)), marks=() if case in usual else pytest.mark.full)
-        for case in itertools.product(*axes)
-    ]
-
-
-def assert_no_spills(code, kernel, architecture):
-    if architecture in SPILL_FREE:
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
-
-
 @pytest.mark.parametrize(
     ("dtype", "tile", "architecture"),
-    sample(
-        [(float32, (128, 64), 80), (bfloat16, (128, 64), 90)],
+    cross(
         (float16, bfloat16, float32),
         [(64, 32), (64, 64), (128, 32), (128, 64), (192, 32), (256, 32)],
         SPILL_FREE,
+        usual=[(bfloat16, (128, 64), 90)],
+        essential=([bfloat16, float32], [(128, 64)], SPILL_FREE),
     )
-    + sample([], [bfloat16], [(128, 64)], [86, 100, 120]),
+    + cross([bfloat16], [(128, 64)], [86, 100, 120]),
 )
 def test_the_tile_kernel_compiles_to_tensor_cores_without_spills(dtype, tile, architecture):
     kernels = [kernel for kernel in kernels_of("tiles", dtype, "high", *tile) if "tiles" in kernel.expression]
     assert len(kernels) == 2
     for kernel in kernels:
-        code = machine_code(kernel, architecture)
-        assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128")))
-        assert_no_spills(code, kernel, architecture)
+        sound_code(kernel, architecture)
 
 
-@pytest.mark.parametrize(("dtype", "architecture"), sample([(bfloat16, 90)], FLOATS, ARCHITECTURES))
+@pytest.mark.parametrize(
+    ("dtype", "architecture"), cross(FLOATS, ARCHITECTURES, essential=([bfloat16], SPILL_FREE))
+)
 def test_the_other_kernels_compile_without_spills(dtype, architecture):
     for kernel in set(kernels_of("blocks", dtype, "high", 64) + kernels_of("blocks", dtype, "high", 5)):
-        assert_no_spills(machine_code(kernel, architecture), kernel, architecture)
+        sound_code(kernel, architecture)

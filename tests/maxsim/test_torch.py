@@ -6,6 +6,7 @@ import torch
 import cupyops.torch as layer
 import cupysim
 from tests.maxsim.cases import make, run
+from tests.selection import INDUCTOR
 from tests.support import bfloat16, float32
 from tests.torch_layer.tensors import DEVICE, array, tensor
 
@@ -25,7 +26,7 @@ def test_tensors_under_autocast_give_the_bits_of_arrays(dtype, precision):
     assert both_passes(function, inputs, precision="auto") == expected
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_one_graph_serves_every_batch_and_length(backend):
     torch.compiler.reset()
     compiled = torch.compile(layer.maxsim, fullgraph=True, dynamic=True, backend=backend)

@@ -1,13 +1,12 @@
 """The Search kernels through the real compiler: every architecture, tensor cores, and no spills."""
 
-import itertools
-
 import pytest
 
 import cupyops as ops
 from tests.search.cases import integers, normal, on, on_device
+from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float16, float32
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code
+from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, sound_code
 
 IDS = integers(8, 3)
 CALLS = {
@@ -28,41 +27,27 @@ def kernels_of(name, metric, dtype, width, path, **options):
     return kernels
 
 
-def assert_sound(kernel, architecture):
-    code = machine_code(kernel, architecture)
-    if "tiles" in kernel.expression:
-        assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128")))
-    if architecture in SPILL_FREE:
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
-
-
-def sample(usual, *axes):
-    return [
-        pytest.param(*case, id="-".join(map(str, case)), marks=() if case in usual else pytest.mark.full)
-        for case in itertools.product(*axes)
-    ]
-
-
 @pytest.mark.parametrize(
     ("name", "metric", "dtype", "architecture"),
-    sample([], CALLS, METRICS, FLOATS, (75, *SPILL_FREE)),
+    cross(CALLS, METRICS, FLOATS, (75, *SPILL_FREE), essential=(CALLS, ["cosine"], [bfloat16], SPILL_FREE)),
 )
 def test_the_cublas_path_and_what_both_share(name, metric, dtype, architecture):
     for precision in ("highest", "high") if dtype == float32 else ("highest",):
         for kernel in kernels_of(name, metric, dtype, 72, "blocks", precision=precision):
-            assert_sound(kernel, architecture)
+            sound_code(kernel, architecture)
 
 
 @pytest.mark.parametrize(
     ("name", "metric", "dtype", "width", "architecture"),
     [
-        *sample(
-            [("topk_ids", "cosine", bfloat16, 128, 90)],
+        *cross(
             *(CALLS, METRICS, (float16, bfloat16), (64, 128, 192, 256), SPILL_FREE),
+            usual=[("topk_ids", "cosine", bfloat16, 128, 90)],
+            essential=(CALLS, ["cosine"], [bfloat16], [128], SPILL_FREE),
         ),
-        *sample([], CALLS, ["cosine"], [bfloat16], [128], sorted({*ARCHITECTURES[1:]} - {*SPILL_FREE})),
+        *cross(CALLS, ["cosine"], [bfloat16], [128], sorted({*ARCHITECTURES[1:]} - {*SPILL_FREE})),
     ],
 )
 def test_the_tensor_core_path(name, metric, dtype, width, architecture):
     (sweep,) = (k for k in kernels_of(name, metric, dtype, width, "tiles") if "tiles" in k.expression)
-    assert_sound(sweep, architecture)
+    sound_code(sweep, architecture)

@@ -12,6 +12,7 @@ import cupysim
 from cupyops._runtime import plan
 from cupyops._runtime.launch import Hardware
 from tests.search.cases import integers, normal, on, on_device
+from tests.selection import full
 from tests.support import bfloat16, float16, float32, float64
 
 pytestmark = pytest.mark.sim
@@ -25,10 +26,6 @@ SEARCHES = {
 }
 LOSSES = [ops.batch_hard_triplet_loss, ops.koleo_loss]
 each_loss = pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: loss.__name__)
-
-
-def full(value):
-    return pytest.param(value, marks=pytest.mark.full)
 
 
 def unexecuted(function, dtype, *shapes, **options):

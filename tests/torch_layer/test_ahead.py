@@ -9,6 +9,7 @@ import cupyops.torch as layer
 import cupysim
 from cupyops._runtime import tuning
 from tests import accuracy
+from tests.selection import INDUCTOR
 from tests.table import contrastive
 from tests.torch_layer.tensors import DEVICE, array, normal
 
@@ -81,7 +82,7 @@ def test_strips_of_float16_follow_a_scale_that_must_shrink():
         accuracy.close(array(x), array(reference), accuracy.PAIRS)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", [None, "aot_eager", INDUCTOR])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("precision", ["highest", "high"])
 @pytest.mark.parametrize("cloned", [False, True])

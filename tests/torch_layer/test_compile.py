@@ -13,6 +13,7 @@ import cupysim
 from cupyops._runtime import plan, tuning
 from cupyops._runtime.launch import Hardware
 from cupyops.torch import _binder
+from tests.selection import INDUCTOR
 from tests.torch_layer.tensors import (
     DEVICE,
     FIRST_RECORDS,
@@ -29,7 +30,7 @@ def nothing_compiled_yet():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_every_function_in_one_graph(backend):
     calls = [(getattr(layer, op.name), options_of(op)) for op in FIRST_RECORDS]
 
@@ -64,7 +65,7 @@ def test_one_graph_serves_every_batch_size_offset_position_and_temperature():
             torch.testing.assert_close(outcome(compiled, rows), outcome(step, rows), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_ema_of_modules_follows_a_schedule_without_recompiling(backend):
     target, online = (torch.nn.Linear(2, 2, device=DEVICE).double() for _ in range(2))
     torch.nn.init.zeros_(target.weight), torch.nn.init.ones_(online.weight)
@@ -76,7 +77,7 @@ def test_ema_of_modules_follows_a_schedule_without_recompiling(backend):
     assert target.weight.flatten().tolist() == pytest.approx([1 - math.prod(schedule)] * 4, rel=1e-12)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize("precision", ["highest", "high"])
 def test_a_temperature_on_a_schedule_makes_two_graphs(precision, backend):
     def loss(a, b, temperature):
