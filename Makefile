@@ -5,7 +5,7 @@ DEMO := .venv-cuda$(CUDA)
 # The tests take their references from torch, whose PyPI build brings CUDA 13.
 TEST := .venv-test
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full test-sample lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python -m cupyops.demo $(ARGS)
@@ -15,6 +15,9 @@ test: $(TEST)/installed
 
 test-full: $(TEST)/installed
 	$(TEST)/bin/pytest -n auto -m full $(ARGS)
+
+test-sample: $(TEST)/installed
+	$(TEST)/bin/pytest -n auto -m full --share 0.02 --seed $$(git rev-parse HEAD) $(ARGS)
 
 lint: $(TEST)/installed
 	$(TEST)/bin/ruff check .
