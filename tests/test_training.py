@@ -325,6 +325,25 @@ def test_the_center_may_move_before_the_backward_pass_and_the_teacher_gets_no_gr
     assert teacher.grad is None
 
 
+def test_a_teacher_temperature_on_a_schedule_makes_two_graphs():
+    torch.compiler.reset()
+    compiled = torch.compile(layer.dino_loss, fullgraph=True, backend="aot_eager")
+    for epoch in range(12):
+        op = record("dino_loss", teacher_temperature=(temperature := 0.04 + epoch / 400))
+        inputs = op.inputs((3, 1100), float32)
+        grad, student, teacher, center = (tensor(x.copy()) for x in inputs.values())
+        with torch.compiler.set_stance("default" if epoch < 2 else "fail_on_recompile"):
+            loss = compiled(student.requires_grad_(), teacher, teacher_temperature=temperature, center=center)
+        op.verify([array(*torch.autograd.grad(loss, student, grad))], inputs)
+
+
+@pytest.mark.parametrize("temperature", [0, -1, nan, inf])
+def test_a_bad_teacher_temperature_on_the_device_gives_nan(temperature):
+    x, with_gradient = device(np.eye(2)), ops.value_and_grad(ops.soft_cross_entropy)
+    value, (gradient,) = with_gradient(x, x, teacher_temperature=device(temperature))
+    assert np.isnan(host(value)) and np.isnan(host(gradient)).all()
+
+
 def test_a_collapsed_batch_has_the_loss_log_k_and_no_gradient():
     student, teacher = device(np.full((4, 3, 1024), 0.3)), device(np.full((2, 3, 1024), -0.7))
     value, (gradient,) = ops.value_and_grad(ops.dino_loss)(student, teacher)

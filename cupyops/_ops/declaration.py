@@ -156,6 +156,9 @@ class Op:
         if task.ranks:
             check_same_rows(call, task.ranks, self.same_rows or [task.ranks.rows])
         self.check(call, args)
+        for name, rule in self.rules.items():
+            if rule.kind == "scalar" and isinstance(x := getattr(args, name), View) and x.size != 1:
+                raise ValueError(call.message(name, "have one element", f"shape {x.shape}"))
         result = self.result(args)
         if isinstance(grad, View):
             call.broadcasts_to("grad", grad.shape, result.shape)

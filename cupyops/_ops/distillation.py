@@ -12,7 +12,8 @@ from .._runtime.dtypes import DType, compute_type, promote
 from .._runtime.launch import Kernel, Launch, template
 from .._runtime.layout import PACK_BYTES, WARP, Layout, Team, axes_of, ceil_div, ceil_log2, merged, strides_of
 from .._runtime.plan import HostFloat, Plan, View
-from .arguments import Positive, Reduction
+from .arguments import Positive, Reduction, Temperature
+from .columns import host_and_device
 from .declaration import Arguments, Op, Request, Spec
 
 _THREADS = 128
@@ -82,29 +83,29 @@ class _Tiles:
         return self._launch(expression, self._rows * self.count, self._team, self._params)
 
     def record_terms(
-        self, plan: Plan, factors: list[HostFloat], saved: View, terms: View | None, term_factor: float
+        self, plan: Plan, temperatures: list[Any], saved: View, terms: View | None, term_factor: float
     ) -> None:
         views, teacher_views = self._views["student"], self._views["teacher"]
         sums = plan.empty((self._rows, views + teacher_views, self.count, 2), self._real)
         dots = plan.empty((self._rows, teacher_views, self.count), self._real)
-        plan.launch(self._over_tiles("tile_stats"), *self._inputs, sums, dots, *factors)
+        plan.launch(self._over_tiles("tile_stats"), *self._inputs, sums, dots, *temperatures)
         team = Team(ceil_log2(min(self.count, WARP)))
         packed = params.pack(
             rows=self._rows, tiles=self.count, terms=params.extent(views), team=team, views=self._views
         )
         launch = self._launch(template("view_terms", self._real), self._rows * views, team, packed)
-        plan.launch(launch, sums, dots, saved, terms, *factors, term_factor)
+        plan.launch(launch, sums, dots, saved, terms, *temperatures, term_factor)
 
     def record_gradient(
         self,
         plan: Plan,
-        factors: list[HostFloat],
+        temperatures: list[Any],
         saved: View,
         gradient: View,
         grad_factor: HostFloat | float,
     ) -> None:
         launch = self._over_tiles("student_gradient", self._grad)
-        plan.launch(launch, *self._inputs, saved, self._grad, gradient, *factors, grad_factor)
+        plan.launch(launch, *self._inputs, saved, self._grad, gradient, *temperatures, grad_factor)
 
 
 class _SoftCrossEntropy(Op):
@@ -146,13 +147,16 @@ class _SoftCrossEntropy(Op):
                 student, teacher, args.center, grad if isinstance(grad, View) else None, real, self._has_views
             )
             pairs = teacher.shape[0] * (views - self._has_views)
-            factors = [t.then(lambda t: 1 / t) for t in (args.student_temperature, args.teacher_temperature)]
+            temperatures = [
+                args.student_temperature.then(lambda t: 1 / t),
+                *host_and_device(plan, args.teacher_temperature, real),
+            ]
             if not request.resumed:
-                tiles.record_terms(plan, factors, saved, terms, views / pairs)
+                tiles.record_terms(plan, temperatures, saved, terms, views / pairs)
             if request.gradients:
                 share = 1 / (rows * pairs) if reduction == "mean" else 1.0
                 factor = grad * share if isinstance(grad, HostFloat) else share
-                tiles.record_gradient(plan, factors, saved, request.gradients["student"], factor)
+                tiles.record_gradient(plan, temperatures, saved, request.gradients["student"], factor)
         if value and terms and terms is not value:
             reduce(plan, reduction, terms, (0,), value, tuned=True)
 
@@ -184,7 +188,7 @@ def soft_cross_entropy(
     teacher: Array,
     *,
     student_temperature: Positive = 0.1,
-    teacher_temperature: Positive = 0.04,
+    teacher_temperature: Temperature = 0.04,
     center: Array | None = None,
     reduction: Reduction = "mean",
 ) -> cupy.ndarray:
@@ -215,7 +219,7 @@ def soft_cross_entropy_backward(
     teacher: Array,
     *,
     student_temperature: Positive = 0.1,
-    teacher_temperature: Positive = 0.04,
+    teacher_temperature: Temperature = 0.04,
     center: Array | None = None,
     reduction: Reduction = "mean",
 ) -> cupy.ndarray:
@@ -231,7 +235,7 @@ def dino_loss(
     teacher: Array,
     *,
     student_temperature: Positive = 0.1,
-    teacher_temperature: Positive = 0.04,
+    teacher_temperature: Temperature = 0.04,
     center: Array | None = None,
 ) -> cupy.ndarray:
     """The mean of soft_cross_entropy(student[v], teacher[g]) over all pairs of views v ≠ g.
@@ -259,7 +263,7 @@ def dino_loss_backward(
     teacher: Array,
     *,
     student_temperature: Positive = 0.1,
-    teacher_temperature: Positive = 0.04,
+    teacher_temperature: Temperature = 0.04,
     center: Array | None = None,
 ) -> cupy.ndarray:
     """The gradient of `dino_loss` with respect to student."""

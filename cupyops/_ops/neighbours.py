@@ -10,7 +10,8 @@ import cupy
 import numpy as np
 
 from .._engines import search
-from .._engines.search import RowTeams, matrix, operand
+from .._engines.pairs.operands import device_and_host, matrix, operand
+from .._engines.search import RowTeams
 from .._runtime import params
 from .._runtime.call import Array, Call, Operand
 from .._runtime.dtypes import compute_type
@@ -111,7 +112,7 @@ class _NeighbourLoss(Op):
         (rows, width), teams = z.shape, RowTeams(z.shape[1], z.dtype, z.dtype)
         edges = plan.empty((rows * self.sides, width), weights.dtype)
         arriving = gradient if gradient.dtype == edges.dtype else plan.empty(z.shape, edges.dtype)
-        on_device, on_host = (grad, 0.0) if isinstance(grad, View) else (None, grad)
+        on_device, on_host = device_and_host(grad)
         fields = {"z": matrix(z), "edges": matrix(edges)}
         launch = teams.launch(
             _FILE,

@@ -7,7 +7,7 @@ from .._engines import pairs
 from .._runtime.call import Call
 from .._runtime.dtypes import DType, compute_type, product_type, promote
 from .._runtime.launch import Hardware
-from .._runtime.plan import Plan, View
+from .._runtime.plan import Plan
 from .declaration import Arguments, Function, Op, Request, Spec
 from .ranks import first_own_row
 
@@ -66,9 +66,6 @@ class PairsLoss(Op):
             if max(rows, x.shape[1]) > pairs.MAX_SIZE:
                 needed = f"keep the width, and the rows of all inputs together, within {pairs.MAX_SIZE}"
                 raise ValueError(call.message(name, needed, f"shape {x.shape}"))
-        for name in self._scalars:
-            if isinstance(x := getattr(args, name), View) and x.size != 1:
-                raise ValueError(call.message(name, "have one element", f"shape {x.shape}"))
 
     def result(self, args: Arguments) -> Spec:
         (state,) = self.state(args)

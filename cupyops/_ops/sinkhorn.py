@@ -107,10 +107,6 @@ class _Sinkhorn(Op):
     def check(self, call: Call, args: Arguments) -> None:
         if args.logits.ndim < 2:
             raise ValueError(call.message("logits", "have shape (samples, prototypes)", args.logits.shape))
-        if isinstance(args.temperature, View) and args.temperature.size != 1:
-            raise ValueError(
-                call.message("temperature", "have one element", f"shape {args.temperature.shape}")
-            )
         call.integer("iterations", args.iterations, 1, _MAX_ITERATIONS)
 
     def result(self, args: Arguments) -> Spec:

@@ -44,7 +44,7 @@ def soft_cross_entropy(
     teacher: Tensor,
     *,
     student_temperature: Real = 0.1,
-    teacher_temperature: Real = 0.04,
+    teacher_temperature: Tensor | Real = 0.04,
     center: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
@@ -57,7 +57,7 @@ def dino_loss(
     teacher: Tensor,
     *,
     student_temperature: Real = 0.1,
-    teacher_temperature: Real = 0.04,
+    teacher_temperature: Tensor | Real = 0.04,
     center: Tensor | None = None,
 ) -> Tensor:
     """The mean of soft_cross_entropy(student[v], teacher[g]) over all v ≠ g, for (V, B, K) and (G, B, K)."""

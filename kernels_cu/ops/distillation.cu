@@ -12,6 +12,7 @@
 #include "common/indexing.cuh"
 #include "common/log_sum.cuh"
 #include "common/team.cuh"
+#include "ops/temperature.cuh"
 #include "row/chunk.cuh"
 
 namespace cupyops {
@@ -126,7 +127,9 @@ struct Tile {
 template <class C, int G, int N, int U, bool Ragged, int Axes, class Student, class Teacher, class Center>
 __global__ void __launch_bounds__(kDistillationThreads, kDistillationBlocks)
     tile_stats(const __grid_constant__ TileParams<Axes> params, Student* student, Teacher* teacher,
-               Center* center, LogSum<C>* sums, C* dots, C student_factor, C teacher_factor) {
+               Center* center, LogSum<C>* sums, C* dots, C student_factor, C host_temperature,
+               const C* temperature) {
+  const C teacher_factor = 1 / temperature_of(host_temperature, temperature);
   Tile<C, G, N, U, Ragged, Axes, Student, Teacher, Center> tile(params, student, teacher, center);
   const Team team = params.team;
   const Views views = params.views;
@@ -169,7 +172,9 @@ __global__ void __launch_bounds__(kDistillationThreads, kDistillationBlocks)
 template <class C>
 __global__ void __launch_bounds__(kDistillationThreads, kDistillationBlocks)
     view_terms(const __grid_constant__ TermParams params, const LogSum<C>* sums, const C* dots,
-               LogSum<C>* saved, C* terms, C student_factor, C teacher_factor, C term_factor) {
+               LogSum<C>* saved, C* terms, C student_factor, C host_temperature, const C* temperature,
+               C term_factor) {
+  const C teacher_factor = 1 / temperature_of(host_temperature, temperature);
   const Team team = params.team;
   const Views views = params.views;
   const i64 number = i64(blockIdx.x) * team.per_block() + team.number(), row = params.terms.quotient(number);
@@ -210,7 +215,8 @@ template <class C, int G, int N, int U, bool Ragged, int Axes, class Student, cl
 __global__ void __launch_bounds__(kDistillationThreads, kDistillationBlocks)
     student_gradient(const __grid_constant__ TileParams<Axes> params, Student* student, Teacher* teacher,
                      Center* center, const LogSum<C>* saved, const Grad* grad, Student* gradient,
-                     C student_factor, C teacher_factor, C grad_factor) {
+                     C student_factor, C host_temperature, const C* temperature, C grad_factor) {
+  const C teacher_factor = 1 / temperature_of(host_temperature, temperature);
   Tile<C, G, N, U, Ragged, Axes, Student, Teacher, Center> tile(params, student, teacher, center);
   if (!tile.inside) return;
   const Views views = params.views;

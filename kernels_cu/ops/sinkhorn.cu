@@ -10,6 +10,7 @@
 // ops/columns.cuh has the thread mapping of `sum_columns`.
 #include "common/indexing.cuh"
 #include "ops/columns.cuh"
+#include "ops/temperature.cuh"
 
 namespace cupyops {
 
@@ -29,13 +30,6 @@ struct LogitsParams {
 struct VectorParams {
   Columns columns;
 };
-
-// A temperature on the device has not been checked. One that underflows C becomes its least normal number.
-template <class C>
-__device__ C temperature_of(C host, const C* device) {
-  if (device && !(0 < *device && *device <= kLargest<C>)) return not_a_number<C>();
-  return maximum(device ? *device : host, 4 / kLargest<C>);
-}
 
 // c for N columns. In the first round there are no offsets yet.
 template <class C, int N>

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..._runtime import params
-from ..._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, DType
+from ..._runtime.dtypes import INT64, DType
 from ..._runtime.launch import Launch, template
 from ..._runtime.layout import PACK_BYTES, WARP, Team, ceil_div, ceil_log2
-from ..._runtime.plan import HostFloat, Plan, View
+from ..._runtime.plan import Plan, View
+from .operands import device_and_host, matrix, operand
 from .problem import Gradients, Problem
 from .table import MAX_SUMS, Partials, Staged, Sums, Table, shifted
 
-TYPE_CODES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, *(np.dtype(f"{s}{n}") for n in (1, 2, 4, 8) for s in "iu"))
 _THREADS, _TOTAL_THREADS = 256, 512
 _TOTALS_BYTES = 72
 _MAX_INPUTS = 3
@@ -43,7 +41,7 @@ class Steps:
         first, self._window = self._window is None, window
         inputs, spans = self._of_window(problem.inputs, window, others=first)
         team = _team(table.params.pitch * table.dtype.itemsize // PACK_BYTES, _THREADS)
-        (scale, host_scale), (bias, host_bias) = map(_device_and_host, _padded(problem.scalars, 2))
+        (scale, host_scale), (bias, host_bias) = map(device_and_host, _padded(problem.scalars, 2))
         ids = _padded(problem.ids)
         packed = params.pack(
             table=table.params,
@@ -51,11 +49,11 @@ class Steps:
             width=table.width,
             normalize=problem.normalize,
             inputs=_matrices(spans, inputs),
-            ids=[_operand(x) for x in ids],
-            targets=_operand(problem.targets),
+            ids=[operand(x) for x in ids],
+            targets=operand(problem.targets),
             target_rows=problem.target_rows,
-            scale=_operand(scale),
-            bias=_operand(bias),
+            scale=operand(scale),
+            bias=operand(bias),
             scale_is_temperature=problem.scale_is_temperature,
             first_row=0 if first else window.start,
             with_scalars=first,
@@ -111,7 +109,7 @@ class Steps:
         self, terms: range, ranks: int, results: Sequence[View | None], coefficients: bool, share_shifts: bool
     ) -> None:
         problem, table, team = self._problem, self._table, Team(ceil_log2(_TOTAL_THREADS))
-        grad, host_grad = _device_and_host(self._gradients.incoming)
+        grad, host_grad = device_and_host(self._gradients.incoming)
         all_terms = problem.objective.sides_with_terms * sum(problem.anchors_by_rank)
         packed = params.pack(
             table=table.params,
@@ -127,9 +125,9 @@ class Steps:
             level_descales=coefficients and not self._leveled,
             has_limits=table.has_limits,
             share_shifts=share_shifts,
-            grad=_operand(grad),
-            dscale=_operand(results[1]),
-            dbias=_operand(results[2]),
+            grad=operand(grad),
+            dscale=operand(results[1]),
+            dbias=operand(results[2]),
         )
         self._leveled |= coefficients
         assumes = [
@@ -206,26 +204,7 @@ def _padded(items: Sequence[Any], count: int = _MAX_INPUTS) -> list[Any]:
     return [*items, *[None] * (count - len(items))]
 
 
-def _device_and_host(x: View | HostFloat | float | None) -> tuple[View | None, HostFloat | float]:
-    return (x, 0.0) if isinstance(x, View) else (None, x or 0.0)
-
-
-def _operand(x: View | None) -> dict[str, int]:
-    """An Operand, along the array's last axis."""
-    if x is None:
-        return {"type": 0, "stride": 0}
-    return {"type": TYPE_CODES.index(x.dtype), "stride": (0, *x.layout.strides(x.shape))[-1]}
-
-
 def _matrices(spans: Sequence[range], matrices: Sequence[View | None]) -> dict[str, Any]:
-    """Matrices at these rows of the table. One that is None has no rows."""
-    each = [
-        {
-            "rows": len(rows) if x else 0,
-            "first_in_table": rows.start if x else 0,
-            "row_stride": x.layout.strides(x.shape)[0] if x else 0,
-            "items": _operand(x),
-        }
-        for x, rows in zip(_padded(matrices), _padded(spans), strict=True)
-    ]
-    return {"at": each}
+    """Matrices at these rows of the table."""
+    placed = zip(_padded(matrices), _padded(spans), strict=True)
+    return {"at": [matrix(x, rows.start if x else 0) for x, rows in placed]}

@@ -7,6 +7,6 @@ cores or with cuBLAS, for a selector that keeps what it wants of them, and `run`
 
 from .problem import MAX_K, Problem
 from .selectors import find_hardest, find_ranks, find_topk
-from .stage import RowTeams, matrix, operand
+from .stage import RowTeams
 
-__all__ = ["MAX_K", "Problem", "RowTeams", "find_hardest", "find_ranks", "find_topk", "matrix", "operand"]
+__all__ = ["MAX_K", "Problem", "RowTeams", "find_hardest", "find_ranks", "find_topk"]

@@ -8,10 +8,11 @@ from ..._runtime.layout import round_up
 from ..._runtime.plan import Plan, View
 from ..._runtime.tuning import TUNING
 from ..map import record_assign
+from ..pairs.operands import matrix, operand
 from .paths import Target, scores_per_turn
 from .problem import CORPUS_STEP, METRICS, ListShape, Problem, Selector
 from .run import Search
-from .stage import RowTeams, matrix, operand
+from .stage import RowTeams
 
 
 def find_topk(plan: Plan, problem: Problem, same_ids: bool, scores: View, indices: View) -> None:

@@ -8,22 +8,10 @@ from ..._runtime.dtypes import INT64, DType, compute_type
 from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import PACK_BYTES, WARP, Team, ceil_div, ceil_log2, round_up
 from ..._runtime.plan import Plan, View
-from ..pairs.plan import TYPE_CODES
+from ..pairs.operands import matrix, operand
 from .problem import CORPUS_STEP, METRICS, Problem
 
 _THREADS = 256
-
-
-def operand(x: View | None) -> dict[str, int]:
-    """An Operand, along the array's last axis."""
-    if x is None:
-        return {"type": 0, "stride": 0}
-    return {"type": TYPE_CODES.index(x.dtype), "stride": (0, *x.layout.strides(x.shape))[-1]}
-
-
-def matrix(x: View) -> dict[str, Any]:
-    stride = x.layout.strides(x.shape)[0]
-    return {"rows": x.shape[0], "first_in_table": 0, "row_stride": stride, "items": operand(x)}
 
 
 class RowTeams(NamedTuple):
