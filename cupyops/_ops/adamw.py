@@ -32,27 +32,32 @@ def adamw_update(
     weight_decay: Real = 0.01,
     max_grad_norm: Real | None = None,
 ) -> None:
-    """One step of torch's AdamW, in place on `params`, `exp_avg` (m) and `exp_avg_sq` (v).
+    """One step of torch's AdamW, in place on `params` (p), `exp_avg` (m) and `exp_avg_sq` (v).
 
         m = β₁ m + (1 − β₁) g
         v = β₂ v + (1 − β₂) g²
         p = (1 − lr · weight_decay) p − lr · m̂ / (√v̂ + eps), with m̂ = m / (1 − β₁ᵗ) and v̂ = v / (1 − β₂ᵗ)
 
-    Nothing is written unless every array is valid. Keep `params` and `exp_avg_sq` in float32 even where the
-    gradients are narrower: in 16 bits they stall, and warn.
+    Keep `params` and `exp_avg_sq` in float32 even where the gradients are narrower: in 16 bits they stall,
+    and warn.
 
     Args:
         params: a list of arrays, or one array.
         grads: an array of the same shape for each of them. They are left unchanged.
         exp_avg, exp_avg_sq: likewise, and zeros before the first step.
         step: t, which is 1 for the first step.
+        lr, eps, weight_decay: host floats, at least 0.
+        betas: β₁ and β₂, each in [0, 1).
         max_grad_norm: g is the gradient times min(1, max_grad_norm / (the norm of all `grads` + 1e-6)).
 
-    >>> p, m, v = cupy.ones(2), cupy.zeros(2), cupy.zeros(2)
-    >>> g = cupy.asarray([3.0, -4.0])
-    >>> cupyops.adamw_update(params=[p], grads=[g], exp_avg=[m], exp_avg_sq=[v], step=1, lr=0.1)
-    >>> p.get().round(3).tolist()
-    [0.899, 1.099]
+    Returns:
+        None. Nothing is written unless every array is valid.
+
+    Example:
+        >>> p, g, m, v = (cupy.asarray(x, np.float32) for x in ([1, 1], [3, -4], [0, 0], [0, 0]))
+        >>> cupyops.adamw_update(params=[p], grads=[g], exp_avg=[m], exp_avg_sq=[v], step=1, lr=0.1)
+        >>> [round(each, 4) for each in p.tolist()]  # 0.999 − 0.1 g / |g|
+        [0.899, 1.099]
 
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
     """

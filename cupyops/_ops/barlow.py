@@ -170,23 +170,24 @@ def barlow_twins_loss(
     eps: NonNegative = 1e-5,
     precision: Precision = "highest",
 ) -> cupy.ndarray:
-    """Σ (1 - Cᵢᵢ)² + lambda_param · Σᵢ≠ⱼ Cᵢⱼ², where C = cross_correlation(z1, z2, standardize=True).
+    """Σ (1 − Cᵢᵢ)² + lambda_param · Σᵢ≠ⱼ Cᵢⱼ², where Cᵢⱼ is the correlation of z1's column i and z2's j.
 
-    Where N < 0.75 D, two N × N matrices stand in for C, which is never formed.
+    C is cross_correlation(z1, z2, standardize=True). Where N < 0.75 D, two N × N matrices stand in for it,
+    and it is never formed.
 
     Args:
         z1, z2: (N, D), the embeddings of two views, with N ≥ 2.
         lambda_param: the weight of the redundancy between columns.
         eps: added to each column's biased variance.
-        precision: with "high", the standardised columns of float32 views are rounded to float16 for their
-            products alone.
+        precision: "high" rounds the standardised columns of float32 views to float16 for their products
+            alone. So does "auto" where TF32 is allowed, and on tensors under autocast.
 
     Returns:
-        A scalar: float32, or float64 for float64 views.
+        A scalar: float32, or float64 for float64 input.
 
     Example:
-        >>> z = cupy.asarray([[1.0, 1.0], [-1.0, -1.0]])
-        >>> round(float(cupyops.barlow_twins_loss(z, z)), 6)  # only the two correlations of 1 cost anything
+        >>> z = cupy.asarray([[1, 1], [-1, -1]], np.float32)
+        >>> round(float(cupyops.barlow_twins_loss(z, z)), 4)  # C is all 1, so 0.005 · 2
         0.01
 
     Zbontar et al., "Barlow Twins: Self-Supervised Learning via Redundancy Reduction", 2021.

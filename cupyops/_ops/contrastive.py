@@ -1,8 +1,6 @@
 """Contrastive losses on (rows, width) arrays, in memory that is linear in the rows in both passes.
 
-s is the dot product of two rows, after each is divided by max(‖row‖, 1e-8) unless `normalize` is False.
-`temperature`, `logit_scale` and `logit_bias` are host floats or one-element device arrays, and have
-gradients on request. With precision="high", float32 rows are rounded to float16 for their products alone.
+A cosine is the dot product of two rows, after each is divided by max(‖row‖, 1e-8).
 """
 
 from typing import Any
@@ -101,9 +99,27 @@ def nt_xent_loss(
     reduction: Reduction = "mean",
     precision: Precision = "highest",
 ) -> cupy.ndarray:
-    """SimCLR's loss. Each of the 2N rows, z1's first, must pick its partner out of all the others.
+    """SimCLR's loss. Each of the 2N rows of two views must pick its partner out of all the others.
 
-    A term is the logsumexp of s / temperature over the other rows, minus the partner's s / temperature.
+    With s the cosine of two rows, row i has the term log Σⱼ≠ᵢ exp(sᵢⱼ / t) − s(i, its partner) / t.
+
+    Args:
+        z1, z2: (N, D), the embeddings of two views. Row i of one is the partner of row i of the other.
+        temperature: t, a positive host float, or one element on the device.
+        normalize: if False, s is the dot product of the rows as given.
+        reduction: "mean", "sum" or "none".
+        precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
+
+    Returns:
+        A scalar, or for "none" the (2N,) terms, z1's first: float32, or float64 for float64 input.
+
+    Example:
+        >>> z = cupy.asarray([[1, 0], [0, 1]], np.float32)
+        >>> round(float(cupyops.nt_xent_loss(z, z, temperature=0.5)), 4)  # log(e² + 1 + 1) − 2
+        0.2395
+
+    Chen et al., "A Simple Framework for Contrastive Learning of Visual Representations", 2020.
     """
     return NT_XENT.forward(z1, z2, temperature, normalize, reduction, precision)
 
@@ -139,15 +155,40 @@ def info_nce_loss(
     reduction: Reduction = "mean",
     precision: Precision = "highest",
 ) -> cupy.ndarray:
-    """The cross-entropy of query i for key[i + key_offset], among all keys and the rows of `negatives`.
+    """InfoNCE. Each query must pick its positive key out of the keys and the rows of `negatives`.
 
-    Without `in_batch_negatives` the other keys take no part, as in MoCo. `key` may have more rows than
-    `query`. Other keys whose integer id is the positive's are left out, and given `negative_ids` so are
-    such negatives.
+    With s the cosine of the query and a row, a term is log Σ exp(s / t) − s(its positive) / t. The sum is
+    over the positive and all the rows that are not left out.
 
-    With `targets`, (N,) integers that may repeat, the positive is key[targets[i]]; a bad one gives NaN.
-    `max_negative_gap` leaves out each negative whose s is above the positive's by more than that, as a
-    likely false one. It may be negative, and the choice has no gradient.
+    Args:
+        query: (N, D).
+        key: (M, D). Query i's positive is key[i + key_offset], unless `targets` is given.
+        temperature: t, a positive host float, or one element on the device.
+        negatives: (Q, D), further rows that every query meets, such as a queue or hard negatives.
+        in_batch_negatives: if False, the other keys are left out, as in MoCo. That needs `negatives`.
+        key_offset: from 0 to M − N.
+        key_ids: (M,) integers. The other keys that have the positive's id are left out.
+        negative_ids: (Q,) integers, which do the same for `negatives`. They need `key_ids`.
+        targets: (N,) integers that may repeat, in place of `key_offset`: the positive is key[targets[i]].
+            One that is out of range gives NaN in its term.
+        max_negative_gap: leaves out each row whose s is above the positive's by more than this, as a likely
+            false negative. It may be below 0, and the choice has no gradient.
+        normalize: if False, s is the dot product of the rows as given.
+        reduction: "mean", "sum" or "none".
+        precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
+
+    Returns:
+        A scalar, or (N,) for "none": float32, or float64 for float64 input.
+
+    Example:
+        >>> z, queue = cupy.asarray([[1, 0], [0, 1]], np.float32), cupy.asarray([[-1, 0]], np.float32)
+        >>> loss = cupyops.info_nce_loss(z[:1], z, temperature=1.0, negatives=queue)
+        >>> round(float(loss), 4)  # log(e + 1 + 1/e) − 1
+        0.4076
+
+    van den Oord, Li and Vinyals, "Representation Learning with Contrastive Predictive Coding", 2018;
+    He et al., "Momentum Contrast for Unsupervised Visual Representation Learning", 2020.
     """
     candidates = negatives, in_batch_negatives, key_offset, key_ids, negative_ids, targets, max_negative_gap
     return INFO_NCE.forward(query, key, temperature, *candidates, normalize, reduction, precision)
@@ -184,9 +225,27 @@ def clip_loss(
     normalize: bool = True,
     precision: Precision = "highest",
 ) -> cupy.ndarray:
-    """The mean of the row-wise and the column-wise cross-entropy of logit_scale · s.
+    """CLIP's loss. Each image must pick its text out of all the texts, and each text its image.
 
-    `logit_scale` is the multiplier itself, not its logarithm.
+    With s the cosine of an image and a text, and L = logit_scale · s, it is the mean over i of
+    (log Σⱼ exp Lᵢⱼ + log Σⱼ exp Lⱼᵢ) / 2 − Lᵢᵢ.
+
+    Args:
+        image, text: (N, D). Row i of one belongs with row i of the other.
+        logit_scale: the multiplier itself, not its logarithm: a host float, or one element on the device.
+        normalize: if False, s is the dot product of the rows as given.
+        precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
+
+    Returns:
+        A scalar: float32, or float64 for float64 input.
+
+    Example:
+        >>> z = cupy.asarray([[1, 0], [0, 1]], np.float32)
+        >>> round(float(cupyops.clip_loss(z, z, 2.0)), 4)  # log(e² + 1) − 2
+        0.1269
+
+    Radford et al., "Learning Transferable Visual Models From Natural Language Supervision", 2021.
     """
     return CLIP.forward(image, text, logit_scale, normalize, precision)
 
@@ -214,7 +273,29 @@ def siglip_loss(
     normalize: bool = True,
     precision: Precision = "highest",
 ) -> cupy.ndarray:
-    """Σ softplus(−y (logit_scale · s + logit_bias)) / N over all pairs; y is 1 on the diagonal, else −1."""
+    """SigLIP's loss, which asks of each image and each text whether they belong together.
+
+    With s their cosine, it is Σᵢⱼ softplus(−yᵢⱼ (logit_scale · sᵢⱼ + logit_bias)) / N, where y is 1 on the
+    diagonal and −1 elsewhere.
+
+    Args:
+        image, text: (N, D). Row i of one belongs with row i of the other.
+        logit_scale: the multiplier itself, not its logarithm: a host float, or one element on the device.
+        logit_bias: a host float, or one element on the device.
+        normalize: if False, s is the dot product of the rows as given.
+        precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
+
+    Returns:
+        A scalar: float32, or float64 for float64 input.
+
+    Example:
+        >>> z = cupy.asarray([[1, 0], [0, 1]], np.float32)
+        >>> round(float(cupyops.siglip_loss(z, z, 3.0, -1.0)), 4)  # softplus(−2) + softplus(−1)
+        0.4402
+
+    Zhai et al., "Sigmoid Loss for Language Image Pre-Training", 2023.
+    """
     return SIGLIP.forward(image, text, logit_scale, logit_bias, normalize, precision)
 
 
@@ -242,10 +323,29 @@ def supcon_loss(
     reduction: Reduction = "mean",
     precision: Precision = "highest",
 ) -> cupy.ndarray:
-    """Supervised contrast: a row's positives are the other rows with its integer label.
+    """The supervised contrastive loss, which draws together the rows that share a label.
 
-    A term is the logsumexp of s / temperature over the other rows, minus its mean over the positives.
-    A row without positives has the term 0, and the mean does not count it.
+    With s the cosine of two rows, row i has the term log Σⱼ≠ᵢ exp(sᵢⱼ / t) − mean of s / t over positives.
+
+    Args:
+        z: (N, D) embeddings.
+        labels: (N,) integers. A row's positives are the other rows with its label. A row without any has the
+            term 0, and the mean does not count it.
+        temperature: t, a positive host float, or one element on the device.
+        normalize: if False, s is the dot product of the rows as given.
+        reduction: "mean", "sum" or "none". The mean of no rows is 0.
+        precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
+
+    Returns:
+        A scalar, or (N,) for "none": float32, or float64 for float64 input.
+
+    Example:
+        >>> z, labels = cupy.asarray([[1, 0], [2, 0], [0, 1]], np.float32), cupy.asarray([7, 7, 3])
+        >>> round(float(cupyops.supcon_loss(z, labels, temperature=0.5)), 4)  # log(e² + 1) − 2
+        0.1269
+
+    Khosla et al., "Supervised Contrastive Learning", 2020.
     """
     return SUPCON.forward(z, labels, temperature, normalize, reduction, precision)
 

@@ -75,7 +75,21 @@ def normalize_backward(
 
 @SIMILARITY.declares
 def cosine_similarity(x1: Array, x2: Array, *, axis: Axis = -1, eps: NonNegative = 1e-8) -> cupy.ndarray:
-    """The cosine along `axis`, in the inputs' type. They broadcast, so one query can meet a bank."""
+    """The cosine x1 · x2 / (‖x1‖ ‖x2‖) along an axis, kept within [−1, 1].
+
+    Args:
+        x1, x2: shapes that broadcast, so one query (D,) can meet a bank (N, D).
+        axis: the axis of the broadcast shape along which the rows run.
+        eps: the least norm that a row is divided by. A row whose norm is at most this gets a zero gradient.
+
+    Returns:
+        The broadcast shape without that axis, in the inputs' common type.
+
+    Example:
+        >>> query, bank = cupy.asarray([3, 4], np.float32), cupy.asarray([[1, 0], [0, 1]], np.float32)
+        >>> [round(cos, 4) for cos in cupyops.cosine_similarity(query, bank).tolist()]
+        [0.6, 0.8]
+    """
     return SIMILARITY.forward(x1, x2, axis, eps)
 
 
@@ -96,7 +110,24 @@ def cosine_embedding_loss(
     eps: NonNegative = 1e-8,
     reduction: Reduction = "mean",
 ) -> cupy.ndarray:
-    """1 - cos for the rows whose target is positive, and max(0, cos - margin) for the others."""
+    """1 − cos for each pair of rows that is similar, and max(0, cos − margin) for each that is not.
+
+    Args:
+        x1, x2: one shape (..., D).
+        target: numbers or bools that broadcast to (...). Above 0 means similar, and 0 or less dissimilar.
+        margin: the cosine up to which a dissimilar pair costs nothing.
+        eps: the least norm that a row is divided by. A row whose norm is at most this gets a zero gradient.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        A scalar, or (...) for "none": float32, or float64 if x1 or x2 is.
+
+    Example:
+        >>> x1, x2 = cupy.asarray([[3, 4], [3, 4]], np.float32), cupy.asarray([[1, 0], [0, 1]], np.float32)
+        >>> loss = cupyops.cosine_embedding_loss(x1, x2, cupy.asarray([1, -1]), margin=0.5)
+        >>> round(float(loss), 4)  # the mean of 1 − 0.6 and 0.8 − 0.5
+        0.35
+    """
     return EMBEDDING.forward(x1, x2, target, margin, eps, reduction)
 
 
@@ -118,7 +149,24 @@ def cosine_embedding_loss_backward(
 def byol_loss(
     prediction: Array, target: Array, *, eps: NonNegative = 1e-8, reduction: Reduction = "mean"
 ) -> cupy.ndarray:
-    """2 - 2 cos, the squared distance of the unit rows."""
+    """2 − 2 cos for each pair of rows, which is the squared distance of the unit rows.
+
+    Args:
+        prediction: (..., D), from the online network.
+        target: the same shape, from the target network. It has no gradient.
+        eps: the least norm that a row is divided by. A row whose norm is at most this gets a zero gradient.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        A scalar, or (...) for "none": float32, or float64 for float64 input.
+
+    Example:
+        >>> prediction, target = cupy.asarray([[3, 4]], np.float32), cupy.asarray([[1, 0]], np.float32)
+        >>> round(float(cupyops.byol_loss(prediction, target)), 4)  # 2 − 2 · 3/5
+        0.8
+
+    Grill et al., "Bootstrap Your Own Latent: A New Approach to Self-Supervised Learning", 2020.
+    """
     return BYOL.forward(prediction, target, eps, reduction)
 
 

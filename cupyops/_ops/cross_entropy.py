@@ -78,20 +78,24 @@ def cross_entropy(
     ignore_index: Label = -100,
     reduction: Reduction = "mean",
 ) -> cupy.ndarray:
-    """-(1 - s) log p[label] - s * mean of log p for each row, where p = softmax(logits), as in torch.
+    """−(1 − s) log p[label] − s · mean of log p for each row, where p = softmax(logits), as in torch.
 
     Args:
         logits: (N, classes).
-        labels: (N,), of any integer type. One that is out of range gives NaN.
+        labels: (N,) integers. One that is out of range gives NaN.
         label_smoothing: s, in [0, 1].
-        ignore_index: Rows with this label have the term 0, and do not count in the mean.
+        ignore_index: rows with this label have the term 0, and the mean does not count them.
+        reduction: "mean", "sum" or "none". The mean of no rows is NaN.
 
     Returns:
-        A scalar, or (N,) for reduction="none", in float32 or float64. The mean of no rows is NaN.
+        A scalar, or (N,) for "none": float32, or float64 for float64 input.
 
-    >>> logits = cupy.asarray([[0, 0], [5, 1]], np.float32)
-    >>> round(float(cupyops.cross_entropy(logits, cupy.asarray([1, -100]))), 4)
-    0.6931
+    Example:
+        >>> logits, labels = cupy.asarray([[0, 0], [5, 1]], np.float32), cupy.asarray([1, -100])
+        >>> round(float(cupyops.cross_entropy(logits, labels)), 4)  # log 2, of the first row alone
+        0.6931
+
+    Label smoothing: Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016.
     """
     return CROSS_ENTROPY.forward(logits, labels, label_smoothing, ignore_index, reduction)
 

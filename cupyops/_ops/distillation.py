@@ -192,19 +192,21 @@ def soft_cross_entropy(
     center: Array | None = None,
     reduction: Reduction = "mean",
 ) -> cupy.ndarray:
-    """-Σ softmax((teacher - center) / Tₜ) · log_softmax(student / Tₛ), the loss of iBOT and SwAV.
+    """−Σ softmax((teacher − center) / Tₜ) · log_softmax(student / Tₛ), the loss of iBOT and SwAV.
 
     Args:
-        student, teacher: Logits of one shape (..., K). Only the student has a gradient.
-        student_temperature, teacher_temperature: Tₛ and Tₜ.
-        center: (K,), such as a running mean of the teacher's logits.
+        student, teacher: logits of one shape (..., K). Only the student has a gradient.
+        student_temperature, teacher_temperature: Tₛ and Tₜ, positive host floats.
+        center: (K,), such as a running mean of the teacher's logits, or the result of `sinkhorn_center`.
+        reduction: "mean", "sum" or "none".
 
     Returns:
-        A scalar, or (...) for reduction="none", in float32 or float64.
+        A scalar, or (...) for "none": float32, or float64 for float64 input.
 
-    >>> student, teacher = cupy.zeros((3, 4), np.float32), cupy.ones((3, 4), np.float32)
-    >>> round(float(cupyops.soft_cross_entropy(student, teacher)), 4)  # log 4
-    1.3863
+    Example:
+        >>> student, teacher = cupy.asarray([[0.1, 0]], np.float32), cupy.asarray([[0, 0]], np.float32)
+        >>> round(float(cupyops.soft_cross_entropy(student, teacher)), 4)  # log(e + 1) − (1 + 0) / 2
+        0.8133
 
     Zhou et al., "iBOT: Image BERT Pre-Training with Online Tokenizer", 2021.
     """
@@ -240,17 +242,22 @@ def dino_loss(
 ) -> cupy.ndarray:
     """The mean of soft_cross_entropy(student[v], teacher[g]) over all pairs of views v ≠ g.
 
+    That is −Σ softmax((teacher[g] − center) / Tₜ) · log_softmax(student[v] / Tₛ), averaged over the batch.
+
     Args:
-        student: (V, B, K), with V ≥ 2. Its first G views are the crops that the teacher saw.
-        teacher: (G, B, K), with G ≤ 16. It has no gradient.
-        center: (K,), subtracted from the teacher's logits.
+        student: (V, B, K) logits, with V ≥ 2. Its first G views are the crops that the teacher saw.
+        teacher: (G, B, K) logits, with G from 1 to min(V, 16). It has no gradient.
+        student_temperature, teacher_temperature: Tₛ and Tₜ, positive host floats.
+        center: (K,), such as a running mean of the teacher's logits. It has no gradient.
 
     Returns:
-        A scalar in float32 or float64.
+        A scalar: float32, or float64 for float64 input.
 
-    >>> student, teacher = cupy.zeros((6, 3, 4), np.float32), cupy.ones((2, 3, 4), np.float32)
-    >>> round(float(cupyops.dino_loss(student, teacher)), 4)  # log 4
-    1.3863
+    Example:
+        >>> student = cupy.asarray([[[9, 0]], [[0.1, 0]]], np.float32)
+        >>> teacher = cupy.asarray([[[0, 0]]], np.float32)  # it meets the student's second view alone
+        >>> round(float(cupyops.dino_loss(student, teacher)), 4)  # log(e + 1) − (1 + 0) / 2
+        0.8133
 
     Caron et al., "Emerging Properties in Self-Supervised Vision Transformers", 2021.
     """

@@ -56,23 +56,30 @@ def margin_softmax_loss(
 ) -> cupy.ndarray:
     """The cross-entropy of scale · cos θ over the classes, with margins on the label's angle and cosine.
 
-    With m = arc_margin, the label's cos θ becomes cos(θ + m) − cos_margin, or where θ > π − m,
-    cos θ − m sin m − cos_margin. The defaults are ArcFace; arc_margin=0, cos_margin=0.35 is CosFace.
+    θ is the angle between a row of z and a row of weight. The label's cos θ becomes cos(θ + m) − cos_margin.
 
     Args:
         z: (N, D) embeddings.
         weight: (classes, D). Only the directions of its rows matter, as of z's.
         labels: (N,) integers. One outside [0, classes) gives NaN in its term.
-        arc_margin: in radians.
+        scale: the multiplier of the cosines, above 0.
+        arc_margin: m, in radians from 0 to π. Where θ > π − m, cos θ − m sin m stands in for cos(θ + m).
+        cos_margin: the defaults are ArcFace, and arc_margin=0, cos_margin=0.35 is CosFace.
+        reduction: "mean", "sum" or "none". The mean of no rows is 0.
+        precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
 
     Returns:
-        A scalar, or (N,) for reduction="none": float32, or float64 for float64. The mean of no rows is 0.
+        A scalar, or (N,) for "none": float32, or float64 for float64 input.
 
-    >>> z, weight = cupy.asarray([[1.0, 0.0]]), cupy.asarray([[2.0, 0.0], [0.0, 3.0]])
-    >>> round(float(cupyops.margin_softmax_loss(z, weight, cupy.asarray([0]), scale=2.0)), 4)
-    0.1595
+    Example:
+        >>> z, weight = cupy.asarray([[1, 0]], np.float32), cupy.asarray([[2, 0], [0, 3]], np.float32)
+        >>> loss = cupyops.margin_softmax_loss(z, weight, cupy.asarray([0]), scale=2.0)
+        >>> round(float(loss), 4)  # log(1 + exp(−2 cos 0.5))
+        0.1595
 
-    Deng et al., "ArcFace", 2019; Wang et al., "CosFace", 2018.
+    Deng et al., "ArcFace: Additive Angular Margin Loss for Deep Face Recognition", 2019;
+    Wang et al., "CosFace: Large Margin Cosine Loss for Deep Face Recognition", 2018.
     """
     return MARGIN_SOFTMAX.forward(z, weight, labels, scale, arc_margin, cos_margin, reduction, precision)
 

@@ -35,14 +35,21 @@ def multi_similarity_loss(
 
     Args:
         z: (N, D) embeddings.
-        labels: (N,) integers. A row's positives are the other rows with its label.
+        labels: (N,) integers. A row's positives are the other rows with its label, and its negatives the
+            rest. All of them count: the paper's mining step is no part of this loss.
+        alpha, beta: how sharply the hardest positives, and the hardest negatives, outweigh the rest. Above 0.
+        base: the cosine that positives should be above, and negatives below.
+        reduction: "mean", "sum" or "none". The mean of no rows is 0.
+        precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
 
     Returns:
-        A scalar, or (N,) for reduction="none": float32, or float64 for float64. The mean of no rows is 0.
+        A scalar, or (N,) for "none": float32, or float64 for float64 input.
 
-    >>> z = cupy.asarray([[1.0, 0.0], [2.0, 0.0], [0.0, 1.0]])
-    >>> round(float(cupyops.multi_similarity_loss(z, cupy.asarray([7, 7, 3]))), 4)
-    0.1044
+    Example:
+        >>> z, labels = cupy.asarray([[1, 0], [2, 0], [0, 1]], np.float32), cupy.asarray([7, 7, 3])
+        >>> round(float(cupyops.multi_similarity_loss(z, labels)), 4)  # log(1 + 1/e) / 2 in two rows of three
+        0.1044
 
     Wang et al., "Multi-Similarity Loss with General Pair Weighting for Deep Metric Learning", 2019.
     """

@@ -172,26 +172,27 @@ def batch_hard_triplet_loss(
 ) -> cupy.ndarray:
     """relu(d(row, its farthest positive) − d(row, its nearest negative) + margin), for each row.
 
-    A row's positives are the other rows with its label, and its negatives the rest. Ties go to the lower
-    index. A row that lacks either has the term 0, and no mean counts it.
-
     Args:
-        z: (N, D).
-        labels: (N,) integers.
-        margin: Unused if `soft`.
-        metric: d is ‖u − v‖ on the rows as given, with no eps, or for "cosine" 1 − cos.
-        soft: Takes the softplus of the difference in place of the hinge.
-        reduction: "mean_nonzero" averages the terms above 0. A mean of no terms is 0.
-        precision: "high" rounds float32 rows to float16 for the choice of the two rows alone.
+        z: (N, D) embeddings.
+        labels: (N,) integers. A row's positives are the other rows with its label, and its negatives the
+            rest. Ties go to the lower index. A row that lacks either has the term 0, and no mean counts it.
+        margin: unused if `soft`.
+        metric: for "euclidean" d is ‖u − v‖ on the rows as given, with no eps, and for "cosine" 1 − cos.
+        soft: if True, the softplus of the difference takes the place of the hinge.
+        reduction: "mean", "sum", "none", or "mean_nonzero" over the terms above 0. A mean of no terms is 0.
+        precision: "high" rounds float32 rows to float16 for the choice of the two rows alone. So does "auto"
+            where TF32 is allowed, and on tensors under autocast.
 
     Returns:
-        A scalar, or (N,) for "none": float32, or float64 for float64.
+        A scalar, or (N,) for "none": float32, or float64 for float64 input.
 
-    >>> z, labels = cupy.asarray([[0.0], [3.0], [4.0]]), cupy.asarray([7, 7, 1])
-    >>> cupyops.batch_hard_triplet_loss(z, labels, margin=0.5, reduction="none").tolist()
-    [0.0, 2.5, 0.0]
+    Example:
+        >>> z, labels = cupy.asarray([[0, 0], [3, 0], [4, 0]], np.float32), cupy.asarray([7, 7, 1])
+        >>> terms = cupyops.batch_hard_triplet_loss(z, labels, margin=0.5, reduction="none")
+        >>> [round(term, 4) for term in terms.tolist()]  # relu(3 − 4 + 0.5), relu(3 − 1 + 0.5), no positive
+        [0.0, 2.5, 0.0]
 
-    Hermans et al., "In Defense of the Triplet Loss for Person Re-Identification", 2017.
+    Hermans, Beyer and Leibe, "In Defense of the Triplet Loss for Person Re-Identification", 2017.
     """
     return BATCH_HARD.forward(z, labels, margin, metric, soft, reduction, precision)
 
@@ -215,21 +216,24 @@ def batch_hard_triplet_loss_backward(
 def koleo_loss(z: Array, *, eps: NonNegative = 1e-8, precision: Precision = "highest") -> cupy.ndarray:
     """−mean log(‖ẑᵢ − ẑⱼ‖ + eps), where ẑ is a row over its norm and j is the nearest other row.
 
-    It spreads a batch over the sphere. The nearest row is that of the highest cosine, and a tie goes to the
-    lower index.
+    It spreads a batch over the sphere.
 
     Args:
-        z: (N, D), with N ≥ 2.
-        eps: Added to the distance alone.
-        precision: "high" rounds float32 rows to float16 for the choice of the nearest row alone.
+        z: (N, D), with N ≥ 2. The nearest row is that of the highest cosine; a tie goes to the lower index.
+        eps: added to the distance alone.
+        precision: "high" rounds float32 rows to float16 for the choice of the nearest row alone. So does
+            "auto" where TF32 is allowed, and on tensors under autocast.
 
     Returns:
-        A scalar: float32, or float64 for float64.
+        A scalar: float32, or float64 for float64 input.
 
-    >>> round(float(cupyops.koleo_loss(cupy.asarray([[3.0, 0.0], [-1.0, 0.0]]))), 4)
-    -0.6931
+    Example:
+        >>> z = cupy.asarray([[3, 0], [-1, 0]], np.float32)
+        >>> round(float(cupyops.koleo_loss(z)), 4)  # −log 2
+        -0.6931
 
-    Sablayrolles et al., "Spreading Vectors for Similarity Search", 2019; Oquab et al., "DINOv2", 2023.
+    Sablayrolles et al., "Spreading Vectors for Similarity Search", 2019;
+    Oquab et al., "DINOv2: Learning Robust Visual Features without Supervision", 2023.
     """
     return KOLEO.forward(z, eps, precision)
 

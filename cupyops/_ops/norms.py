@@ -54,17 +54,19 @@ RMS_NORM = _Norm("Uncentred", ("x", "weight"))
 def layer_norm(
     x: Array, weight: Array | None = None, bias: Array | None = None, *, eps: NonNegative = 1e-5
 ) -> cupy.ndarray:
-    """(x - mean) / sqrt(variance + eps) * weight + bias over the last axis, with the biased variance.
+    """(x − mean) / √(variance + eps) · weight + bias over the last axis.
 
     Args:
         x: (..., D).
         weight, bias: (D,), of any float type. Either may be left out.
+        eps: added to the variance, which is the biased one.
 
     Returns:
-        An array of x's shape and type. A large mean costs it no accuracy.
+        The normalised x, in its shape and type. A large mean costs it no accuracy.
 
-    >>> cupyops.layer_norm(cupy.asarray([9999, 10001], np.float32), eps=0).tolist()
-    [-1.0, 1.0]
+    Example:
+        >>> cupyops.layer_norm(cupy.asarray([9999, 10001], np.float32), eps=0).tolist()
+        [-1.0, 1.0]
 
     Ba, Kiros and Hinton, "Layer Normalization", 2016.
     """
@@ -85,17 +87,20 @@ def layer_norm_backward(
 
 @RMS_NORM.declares
 def rms_norm(x: Array, weight: Array | None = None, *, eps: NonNegative = 1e-6) -> cupy.ndarray:
-    """x / sqrt(mean of x² + eps) * weight over the last axis.
+    """x / √(mean of x² + eps) · weight over the last axis.
 
     Args:
         x: (..., D).
         weight: (D,), of any float type. It may be left out.
+        eps: added to the mean of the squares.
 
     Returns:
-        An array of x's shape and type.
+        The normalised x, in its shape and type.
 
-    >>> cupyops.rms_norm(cupy.asarray([4, 0, 0, 0], np.float32), eps=0).tolist()
-    [2.0, 0.0, 0.0, 0.0]
+    Example:
+        >>> y = cupyops.rms_norm(cupy.asarray([1, 7], np.float32))
+        >>> [round(each, 4) for each in y.tolist()]  # over √((1 + 49) / 2) = 5
+        [0.2, 1.4]
 
     Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
     """

@@ -100,30 +100,31 @@ def topk_similarity(
 ) -> tuple[cupy.ndarray, cupy.ndarray]:
     """For each query, the k rows of the corpus that score highest, without the matrix of all scores.
 
-    A score is q · c / (‖q‖ ‖c‖), q · c or −‖q − c‖. The products of all pairs choose a few more than k
-    rows. Those are scored anew from the rows as given, which sets the result and its order.
+    The products of all pairs choose a few more than k rows. Those are scored anew from the rows as given,
+    which sets the result and its order.
 
     Args:
         query: (Q, D).
         corpus: (N, D). It is read where it lies.
-        k: From 1 to 1024. It may exceed N.
-        metric: "cosine", "dot" or "euclidean".
-        query_ids: (Q,) integers.
-        corpus_ids: (N,) integers.
+        k: from 1 to 1024. It may exceed N.
+        metric: the score is q · c / (‖q‖ ‖c‖) for "cosine", q · c for "dot" and −‖q − c‖ for "euclidean".
+        query_ids, corpus_ids: (Q,) and (N,) integers, for `match`.
         match: "other" keeps the rows whose id differs from the query's, "same" those with its id, and "all"
             ignores the ids.
-        largest: If False, the lowest scores, lowest first.
-        precision: "high" rounds float32 rows to float16 for the choice alone.
+        largest: if False, the lowest scores, lowest first.
+        precision: "high" rounds float32 rows to float16 for the choice alone. So does "auto" where TF32 is
+            allowed, and on tensors under autocast.
 
     Returns:
-        (scores, indices), each (Q, k): float32, or float64 for float64, and int64. The best comes first, and
-        a tie goes to the lower index. A NaN score is never chosen. Places left empty hold −1 and −∞, or +∞
-        if not `largest`. There is no gradient.
+        (scores, indices), each (Q, k): float32, or float64 for float64 input, and int64. The best comes
+        first, and a tie goes to the lower index. A NaN score is never chosen. Places left empty hold the
+        index −1 and the score −∞, or +∞ if not `largest`. There is no gradient.
 
-    >>> corpus = cupy.asarray([[1.0, 0.0], [0.0, 2.0], [3.0, 4.0]])
-    >>> scores, indices = cupyops.topk_similarity(cupy.asarray([[0.0, 1.0]]), corpus, 2)
-    >>> scores.get().round(6).tolist(), indices.tolist()
-    ([[1.0, 0.8]], [[1, 2]])
+    Example:
+        >>> corpus = cupy.asarray([[1, 0], [0, 2], [3, 4]], np.float32)
+        >>> scores, indices = cupyops.topk_similarity(cupy.asarray([[0, 1]], np.float32), corpus, 2)
+        >>> [round(cos, 4) for cos in scores[0].tolist()], indices[0].tolist()  # of the cosines 0, 1 and 4/5
+        ([1.0, 0.8], [1, 2])
     """
     choice = metric, query_ids, corpus_ids, match, largest, precision
     scores, indices = TOPK.value_and_state(query, corpus, k, *choice)
@@ -141,21 +142,23 @@ def positive_rank(
 ) -> cupy.ndarray:
     """For each query, how many keys score strictly above its positive, without the matrix of all scores.
 
-    So recall@k is the mean of rank < k, and the mean reciprocal rank that of 1 / (rank + 1).
-
     Args:
         query: (Q, D).
         key: (N, D). It is read where it lies.
         targets: (Q,) integers, each query's positive among the keys. By default query i has key i.
         metric: "cosine", "dot" or "euclidean", as in `topk_similarity`.
-        precision: "high" rounds float32 rows to float16 for every score but the positive's.
+        precision: "high" rounds float32 rows to float16 for every score but the positive's. So does "auto"
+            where TF32 is allowed, and on tensors under autocast.
 
     Returns:
-        (Q,) int64. Neither a copy of the positive nor a NaN key counts. A target that is out of range, or a
-        positive whose score is NaN, gives N.
+        (Q,) int64. Recall@k is the mean of rank < k, and the mean reciprocal rank that of 1 / (rank + 1).
+        Neither a copy of the positive nor a NaN key counts. A target that is out of range, or a positive
+        whose score is NaN, gives N.
 
-    >>> key = cupy.asarray([[1.0, 0.0], [0.0, 2.0], [3.0, 4.0]])
-    >>> cupyops.positive_rank(cupy.asarray([[0.0, 1.0], [0.0, 1.0]]), key).tolist()
-    [2, 0]
+    Example:
+        >>> query = cupy.asarray([[0, 1], [0, 1]], np.float32)
+        >>> key = cupy.asarray([[1, 0], [0, 2], [3, 4]], np.float32)
+        >>> cupyops.positive_rank(query, key).tolist()  # the cosines are 0, 1 and 4/5 for both
+        [2, 0]
     """
     return POSITIVE_RANK.forward(query, key, targets, metric, precision)

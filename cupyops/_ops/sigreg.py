@@ -183,22 +183,22 @@ def sigreg_loss(z: Array, directions: Array, *, knots: int = 17, t_max: Positive
     """How far the projections of z are from a standard normal, by the Epps-Pulley statistic.
 
     With p = z · a and φ = exp(−t²/2), it is the mean over views and directions a of
-    N Σₖ wₖ [(mean cos tₖp − φₖ)² + (mean sin tₖp)²]. The tₖ span [0, t_max] evenly, and wₖ = φₖ · 2Δt,
-    halved at both ends. No (N, M, knots) array is made.
+    N Σₖ wₖ [(mean cos tₖp − φₖ)² + (mean sin tₖp)²]. No (N, M, knots) array is made.
 
     Args:
         z: (N, D), or (V, N, D) for V views.
         directions: (D, M), used as given and without a gradient. Draw new unit columns at each step.
         knots: how many tₖ there are, at least 2.
-        t_max: the last of them.
+        t_max: the tₖ span [0, t_max] evenly, and wₖ = φₖ · 2Δt, halved at both ends.
 
     Returns:
-        A scalar: float32, or float64 if an array is. Rows from a standard normal give about 1.05.
+        A scalar: float32, or float64 if an input is. Rows from a standard normal give about 1.05.
 
     Example:
-        >>> collapsed, axes = cupy.zeros((100, 4)), cupy.eye(4)
-        >>> round(float(cupyops.sigreg_loss(collapsed, axes)), 1)
-        40.2
+        >>> collapsed, axes = cupy.zeros((2, 2), np.float32), cupy.asarray([[1, 0], [0, 1]], np.float32)
+        >>> loss = cupyops.sigreg_loss(collapsed, axes, knots=2, t_max=1.0)
+        >>> round(float(loss), 4)  # 2 φ (1 − φ)², with φ = exp(−1/2)
+        0.1878
 
     Balestriero and LeCun, "LeJEPA: Provable and Scalable Self-Supervised Learning Without the
     Heuristics", 2025.

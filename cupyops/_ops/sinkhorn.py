@@ -131,21 +131,21 @@ def sinkhorn_center(logits: Array, *, temperature: Temperature = 0.05, iteration
     """The vector c, of mean 0, for which softmax((logits − c) / temperature) is SwAV's assignment.
 
     That is exp(logits / temperature) after `iterations` rounds, each of which scales the prototypes'
-    columns to equal sums and then the samples' rows. c serves as a loss's `center`, with the same
-    `teacher_temperature`, so the assignment is never stored. There is no gradient.
+    columns to equal sums and then the samples' rows.
 
     Args:
         logits: (N, K), or (..., K) with samples along all other axes. A sample with nothing but −inf takes
             no part, and nor does such a prototype, whose c is 0.
-        temperature: a host float, or an array with one element.
+        temperature: a positive host float, or one element on the device.
         iterations: from 1 to 1000.
 
     Returns:
-        (K,): float32, or float64 for float64 logits.
+        (K,): float32, or float64 for float64 logits. It has no gradient. It serves as a loss's `center`,
+        with the same `teacher_temperature`, so the assignment is never stored.
 
     Example:
-        >>> logits = cupy.asarray([[3.0, 0.0], [2.0, 1.0]])  # both samples prefer prototype 0
-        >>> cupyops.sinkhorn_center(logits).get().round(3).tolist()  # now the second takes prototype 1
+        >>> logits = cupy.asarray([[3, 0], [2, 1]], np.float32)  # both samples prefer prototype 0
+        >>> [round(c, 3) for c in cupyops.sinkhorn_center(logits).tolist()]  # leaves [[2, 1], [1, 2]]
         [1.0, -1.0]
 
     Caron et al., "Unsupervised Learning of Visual Features by Contrasting Cluster Assignments", 2020.

@@ -24,9 +24,25 @@ def triplet_margin_loss(
     swap: bool = False,
     reduction: Reduction = "mean",
 ) -> cupy.ndarray:
-    """max(0, d(anchor, positive) - d(anchor, negative) + margin), with d(u, v) = sqrt(‖u - v‖² + eps).
+    """max(0, d(anchor, positive) − d(anchor, negative) + margin) for each row, where d = √(‖u − v‖² + eps).
 
-    With `swap`, d(positive, negative) stands in for d(anchor, negative) where it is smaller.
+    Args:
+        anchor, positive, negative: one shape (..., D), used as given.
+        margin: how much farther than the positive a negative must be to cost nothing.
+        eps: added under the root, where torch.nn.functional adds it to the difference.
+        swap: if True, d(positive, negative) stands in for d(anchor, negative) where it is smaller.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        A scalar, or (...) for "none": float32, or float64 for float64 input.
+
+    Example:
+        >>> anchor, positive, negative = cupy.asarray([[[0, 0]], [[3, 4]], [[0, 2]]], np.float32)
+        >>> round(float(cupyops.triplet_margin_loss(anchor, positive, negative)), 4)  # 5 − 2 + 1
+        4.0
+
+    Balntas et al., "Learning Local Feature Descriptors with Triplets and Shallow Convolutional Neural
+    Networks", 2016.
     """
     return TRIPLET.forward(anchor, positive, negative, margin, eps, swap, reduction)
 

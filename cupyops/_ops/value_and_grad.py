@@ -15,10 +15,27 @@ Arguments = ParamSpec("Arguments")
 def value_and_grad(
     loss: Callable[Arguments, cupy.ndarray], wrt: str | Iterable[str] | None = None, *, grad: Operand = 1.0
 ) -> Callable[Arguments, tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]]:
-    """A function with the arguments of `loss` that gives (value, gradients) and does no forward work twice.
+    """Makes of a loss a function that gives its value and its gradients, and does no forward work twice.
 
-    `wrt` names the arguments whose gradients are wanted; by default those that the loss's `_backward` covers.
-    `gradients` is always a tuple, in that order. `grad` scales the gradients, not the value.
+    Args:
+        loss: a loss of `cupyops`, or `cosine_similarity` or `maxsim`. Those on tensors have autograd instead.
+        wrt: the name, or the names, of the arguments whose gradients are wanted. By default they are those
+            of the loss's `_backward`. A loss over all pairs also has gradients for its `temperature`,
+            `logit_scale`, `logit_bias` and `negatives`.
+        grad: the incoming gradient, a host float or an array that broadcasts to the value. It scales the
+            gradients before they are rounded, and not the value, so it serves as float16's loss scale.
+
+    Returns:
+        A function with the arguments of `loss` that gives (value, gradients). `gradients` is always a tuple,
+        in the order of `wrt`.
+
+    Example:
+        >>> prediction, target = cupy.asarray([[3, 4]], np.float32), cupy.asarray([[1, 0]], np.float32)
+        >>> loss, (gradient,) = cupyops.value_and_grad(cupyops.byol_loss)(prediction, target)
+        >>> round(float(loss), 4)  # 2 − 2 cos, with cos = 0.6
+        0.8
+        >>> [round(x, 4) for x in gradient[0].tolist()]  # −2 ((1, 0) − cos · (0.6, 0.8)) / 5
+        [-0.256, 0.192]
     """
     call = Call("value_and_grad")
     op = DECLARED.get(loss) if callable(loss) else None

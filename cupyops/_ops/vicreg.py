@@ -97,15 +97,15 @@ def vicreg_loss(
         z1, z2: (N, D), the embeddings of two views, with N ≥ 2.
         lambda_param, mu_param, nu_param: λ, μ and ν, the weights of invariance, variance and covariance.
         eps: added to each variance.
-        precision: with "high", the centred columns of float32 views are rounded to float16 for their
-            products alone.
+        precision: "high" rounds the centred columns of float32 views to float16 for their products alone. So
+            does "auto" where TF32 is allowed, and on tensors under autocast.
 
     Returns:
-        A scalar: float32, or float64 for float64 views.
+        A scalar: float32, or float64 for float64 input.
 
     Example:
-        >>> z = cupy.asarray([[1.0, 1.0], [-1.0, -1.0]])
-        >>> round(float(cupyops.vicreg_loss(z, z)), 6)  # only the covariances of 2 cost anything
+        >>> z = cupy.asarray([[1, 1], [-1, -1]], np.float32)
+        >>> round(float(cupyops.vicreg_loss(z, z)), 4)  # only the covariances cost: (2² + 2²) / 2 a view
         8.0
 
     Bardes, Ponce and LeCun, "VICReg: Variance-Invariance-Covariance Regularization for Self-Supervised

@@ -89,15 +89,17 @@ def maxsim(
         docs: (B, T, D) token embeddings.
         query_mask: (A, S), bool or integers. A token counts where it is not 0; by default all do.
         doc_mask: (B, T), likewise. A document in which no token counts scores 0.
-        precision: with "high", float32 tokens are scaled and rounded to float16 for the products.
+        precision: "high" rounds float32 tokens to float16 for their products alone. So does "auto" where TF32
+            is allowed, and on tensors under autocast.
 
     Returns:
-        (A, B) scores in float32, or in float64 for float64 input.
+        (A, B) scores: float32, or float64 for float64 input.
 
-    >>> query = cupy.asarray([[[1.0, 0.0], [0.0, 1.0]]])
-    >>> docs = cupy.asarray([[[3.0, 1.0], [2.0, 4.0]], [[-1.0, -2.0], [9.0, 9.0]]])
-    >>> cupyops.maxsim(query, docs, doc_mask=cupy.asarray([[1, 1], [1, 0]])).tolist()
-    [[7.0, -3.0]]
+    Example:
+        >>> query = cupy.asarray([[[1, 0], [0, 1]]], np.float32)
+        >>> docs = cupy.asarray([[[3, 1], [2, 4]], [[-1, -2], [9, 9]]], np.float32)
+        >>> cupyops.maxsim(query, docs, doc_mask=cupy.asarray([[1, 1], [1, 0]])).tolist()  # 3 + 4, −1 − 2
+        [[7.0, -3.0]]
 
     Khattab and Zaharia, "ColBERT: Efficient and Effective Passage Search via Contextualized Late Interaction
     over BERT", 2020.
