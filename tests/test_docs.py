@@ -1,17 +1,33 @@
 """The manual is true: its examples run, its links resolve, and it lists every public name."""
 
 import doctest
+import inspect
 import re
 
 import cupy
 import numpy as np
 import pytest
+import torch
 
 import cupyops as ops
+import cupyops.torch as layer
 import cupysim
+from cupyops.torch._docs import with_shared_docs
 from tests.process import ROOT
+from tests.torch_layer.tensors import DEVICE
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name) for module in (ops, layer) for name in module.__all__
+}
+WITHOUT_A_PAPER = (
+    "cosine_embedding_loss",
+    "cosine_similarity",
+    "positive_rank",
+    "topk_similarity",
+    "value_and_grad",
+)
+WITH_A_PAPER = ("_loss", "cross_entropy", "maxsim", "sinkhorn_center", "_norm", "adamw_update")
 
 
 def examples(page):
@@ -41,8 +57,38 @@ def test_the_api_page_has_every_public_name():
     assert set(ops.__all__) - set(re.findall(r"\w+", code)) == set()
 
 
-@pytest.mark.parametrize("name", [name for name in ops.__all__ if ">>>" in getattr(ops, name).__doc__])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name.endswith(WITH_A_PAPER + WITHOUT_A_PAPER)])
+def test_docstrings_are_complete(name):
+    function = PUBLIC[name]
+    text = inspect.getdoc(function)
+    assert re.findall(r"^(\w+):$", text, re.MULTILINE) == ["Args", "Returns", "Example"]
+
+    _, args, returns, rest = re.split(r"^\w+:$", text, flags=re.MULTILINE)
+    described = ", ".join(re.findall(r"^    (\w+(?:, \w+)*): \S", args, re.MULTILINE)).split(", ")
+    assert sorted(described) == sorted(inspect.signature(function).parameters)
+    assert returns.strip()
+
+    example, _, paper = rest.partition("\n\n")
+    steps = doctest.DocTestParser().get_examples(example)
+    assert any(f"{name}(" in step.source for step in steps) and steps[-1].want
+    assert bool(re.search(r'\w\.?, "[^"]+", \d{4}\.$', paper)) != name.endswith(WITHOUT_A_PAPER)
+
+
+@pytest.mark.parametrize("name", [name for name, function in PUBLIC.items() if ">>>" in function.__doc__])
 def test_docstring_examples_print_what_they_say(name):
-    scope = {"cupy": cupy, "np": np, "cupyops": ops}
-    example = doctest.DocTestParser().get_doctest(getattr(ops, name).__doc__, scope, name, None, 0)
-    assert not doctest.DocTestRunner().run(example).failed
+    scope = {"cupy": cupy, "np": np, "torch": torch, "cupyops": ops}
+    # The examples are written for a GPU. On the simulator, CPU tensors stand in.
+    text = PUBLIC[name].__doc__.replace('device="cuda"', f'device="{DEVICE}"')
+    failed, attempted = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(text, scope, name, None, 0)
+    )
+    assert attempted and not failed
+
+
+def test_sharing_docs_leaves_a_function_without_any_as_it_is():
+    """As all are under python -OO."""
+
+    def byol_loss():
+        pass
+
+    assert with_shared_docs(byol_loss) is byol_loss and byol_loss.__doc__ is None

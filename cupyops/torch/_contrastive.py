@@ -1,13 +1,4 @@
-"""The contrastive losses.
-
-s is the dot product of two rows, after each is divided by max(‖row‖, 1e-8) unless `normalize` is False.
-`temperature`, `logit_scale` and `logit_bias` are host floats or one-element tensors, which can be learnt.
-With precision="high", float32 rows are rounded to float16 for their products alone. "auto" does that under
-autocast, or where TF32 is allowed.
-
-With `group`, a rank scores its own rows against the rows of all ranks. The ranks' average of a mean loss,
-and of its parameters' gradients, is then that of one process on the whole batch.
-"""
+"""The contrastive losses."""
 
 from typing import TYPE_CHECKING
 
@@ -17,6 +8,7 @@ from .._ops import contrastive
 from .._ops.arguments import Precision, Reduction
 from .._runtime.call import Call, Real
 from ._binder import Binding
+from ._docs import with_shared_docs
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -32,6 +24,7 @@ _siglip_loss = Binding(contrastive.SIGLIP, added=_ADDED)
 _supcon_loss = Binding(contrastive.SUPCON, added=(*_ADDED, "gathered_z", "gathered_labels"))
 
 
+@with_shared_docs
 def nt_xent_loss(
     z1: Tensor,
     z2: Tensor,
@@ -42,10 +35,24 @@ def nt_xent_loss(
     precision: Precision = "highest",
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """SimCLR's loss. Each of the 2N rows, z1's first, must pick its partner out of all the others."""
+    """SimCLR's loss. Each row of two (N, D) views must pick its partner out of the 2N − 1 others.
+
+    With s the cosine of two rows, row i has the term log Σⱼ≠ᵢ exp(sᵢⱼ / t) − s(i, its partner) / t. A
+    temperature t that is a tensor can be learnt.
+
+    Args:
+        group: a process group, over which this rank's rows meet those of all ranks. After DDP's averaging, a
+            mean loss has the gradients of one process on the whole batch.
+
+    Example:
+        >>> z = torch.eye(2, device="cuda")
+        >>> round(cupyops.torch.nt_xent_loss(z, z, temperature=0.5).item(), 4)  # log(e² + 1 + 1) − 2
+        0.2395
+    """
     return _nt_xent_loss(z1, z2, temperature, normalize, reduction, precision, group=group)
 
 
+@with_shared_docs
 def info_nce_loss(
     query: Tensor,
     key: Tensor,
@@ -64,14 +71,24 @@ def info_nce_loss(
     group: "ProcessGroup | None" = None,
     gather_negatives: bool = False,
 ) -> Tensor:
-    """The cross-entropy of query i for key[i + key_offset] or key[targets[i]], among keys and `negatives`.
+    """InfoNCE. Each of the (N, D) queries must pick its positive out of the (M, D) keys and the `negatives`.
 
-    Without `in_batch_negatives` the other keys take no part, as in MoCo. Other keys and negatives whose
-    integer id is the positive's are left out, as are those whose s is above the positive's by more than
-    `max_negative_gap`. `negatives` may be written as soon as the call returns.
+    With s the cosine of the query and a row, a term is log Σ exp(s / t) − s(its positive) / t, summed over
+    the positive and all the rows that are not left out. A temperature t that is a tensor can be learnt.
+    `negatives` may be written as soon as the call returns, before the backward pass.
 
-    With `group`, `key` and `key_ids` are gathered in rank order, and `key_offset` and `targets` count within
-    this rank's keys. `negatives` and their ids stay this rank's own, unless `gather_negatives`.
+    Args:
+        group: a process group, over which `key` and `key_ids` are gathered in rank order. `key_offset` and
+            `targets` count within this rank's keys. After DDP's averaging, a mean loss has the gradients of
+            one process on the whole batch.
+        gather_negatives: with `group`, gathers `negatives` and their ids too, with gradients. By default they
+            stay this rank's own, as a queue should.
+
+    Example:
+        >>> z, queue = torch.eye(2, device="cuda"), torch.tensor([[-1.0, 0.0]], device="cuda")
+        >>> loss = cupyops.torch.info_nce_loss(z[:1], z, temperature=1.0, negatives=queue)
+        >>> round(loss.item(), 4)  # log(e + 1 + 1/e) − 1
+        0.4076
     """
     gathers = Call("info_nce_loss").flag("gather_negatives", gather_negatives)
     return _info_nce_loss(
@@ -93,6 +110,7 @@ def info_nce_loss(
     )
 
 
+@with_shared_docs
 def clip_loss(
     image: Tensor,
     text: Tensor,
@@ -102,13 +120,27 @@ def clip_loss(
     precision: Precision = "highest",
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """The mean of the row-wise and the column-wise cross-entropy of logit_scale · s.
+    """CLIP's loss. Each of the (N, D) images must pick its text out of all N, and each text its image.
 
-    `logit_scale` is the multiplier itself, not its logarithm.
+    With s the cosine of an image and a text, and L = logit_scale · s, it is the mean over i of
+    (log Σⱼ exp Lᵢⱼ + log Σⱼ exp Lⱼᵢ) / 2 − Lᵢᵢ. A `logit_scale` that is a tensor can be learnt: pass the
+    `exp()` of a parameter that holds its logarithm.
+
+    Args:
+        group: a process group, over which this rank's rows meet those of all ranks. After DDP's averaging, a
+            mean loss has the gradients of one process on the whole batch.
+
+    Example:
+        >>> z, scale = torch.eye(2, device="cuda"), torch.tensor(2.0, device="cuda", requires_grad=True)
+        >>> loss = cupyops.torch.clip_loss(z, z, scale)
+        >>> loss.backward()
+        >>> round(loss.item(), 4), round(scale.grad.item(), 4)  # log(e² + 1) − 2, and −1 / (e² + 1)
+        (0.1269, -0.1192)
     """
     return _clip_loss(image, text, logit_scale, normalize, precision, group=group)
 
 
+@with_shared_docs
 def siglip_loss(
     image: Tensor,
     text: Tensor,
@@ -119,10 +151,24 @@ def siglip_loss(
     precision: Precision = "highest",
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """Σ softplus(−y (logit_scale · s + logit_bias)) / N over all pairs; y is 1 on the diagonal, else −1."""
+    """SigLIP's loss, which asks of each pair of the (N, D) images and texts whether they belong together.
+
+    With s their cosine, it is Σᵢⱼ softplus(−yᵢⱼ (logit_scale · sᵢⱼ + logit_bias)) / N, where y is 1 on the
+    diagonal and −1 elsewhere. A scale or a bias that is a tensor can be learnt.
+
+    Args:
+        group: a process group, over which this rank's images meet the texts of all ranks. After DDP's
+            averaging, a mean loss has the gradients of one process on the whole batch.
+
+    Example:
+        >>> z = torch.eye(2, device="cuda")
+        >>> round(cupyops.torch.siglip_loss(z, z, 3.0, -1.0).item(), 4)  # softplus(−2) + softplus(−1)
+        0.4402
+    """
     return _siglip_loss(image, text, logit_scale, logit_bias, normalize, precision, group=group)
 
 
+@with_shared_docs
 def supcon_loss(
     z: Tensor,
     labels: Tensor,
@@ -133,9 +179,20 @@ def supcon_loss(
     precision: Precision = "highest",
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """Supervised contrast: a row's positives are the other rows with its integer label.
+    """The supervised contrastive loss, which draws together the rows of z (N, D) that share a label.
 
-    A row without positives has the term 0, and the mean does not count it. With `group`, the mean
-    divides by the ranks' average count.
+    With s the cosine of two rows, row i has the term log Σⱼ≠ᵢ exp(sᵢⱼ / t) − mean of s / t over positives.
+    A temperature t that is a tensor can be learnt.
+
+    Args:
+        group: a process group, over which this rank's rows meet those of all ranks. The mean divides by the
+            ranks' average count of rows with a positive. After DDP's averaging, a mean loss has the gradients
+            of one process on the whole batch.
+
+    Example:
+        >>> z = torch.tensor([[1.0, 0.0], [2.0, 0.0], [0.0, 1.0]], device="cuda")
+        >>> labels = torch.tensor([7, 7, 3], device="cuda")
+        >>> round(cupyops.torch.supcon_loss(z, labels, temperature=0.5).item(), 4)  # log(e² + 1) − 2
+        0.1269
     """
     return _supcon_loss(z, labels, temperature, normalize, reduction, precision, group=group)

@@ -1,8 +1,4 @@
-"""Cosine similarity, the losses with one term for each row, and those on the statistics of a batch.
-
-With `group` the statistics are over the rows of all ranks, however many each has, so every rank gets the same
-result. The ranks' average of the parameters' gradients is then that of one process on the whole batch.
-"""
+"""Cosine similarity, the losses with one term for each row, and those on the statistics of a batch."""
 
 from typing import TYPE_CHECKING
 
@@ -13,6 +9,7 @@ from .._ops import barlow, cosine, sigreg, sinkhorn, triplet, vicreg
 from .._ops.arguments import Precision, Reduction
 from .._runtime.call import Real
 from ._binder import Binding
+from ._docs import with_shared_docs
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -27,11 +24,21 @@ _sigreg_loss = Binding(sigreg.SIGREG)
 _sinkhorn_center = Binding(sinkhorn.SINKHORN)
 
 
+@with_shared_docs
 def cosine_similarity(x1: Tensor, x2: Tensor, *, dim: int = -1, eps: Real = 1e-8) -> Tensor:
-    """The cosine along `dim`, in the inputs' type. They broadcast, so one query can meet a bank."""
+    """The cosine x1 · x2 / (‖x1‖ ‖x2‖) along `dim`, kept within [−1, 1]. The inputs broadcast.
+
+    Unlike torch's, it takes the last axis by default, and keeps a 16-bit type under autocast.
+
+    Example:
+        >>> query, bank = torch.tensor([3.0, 4.0], device="cuda"), torch.eye(2, device="cuda")
+        >>> [round(cos, 4) for cos in cupyops.torch.cosine_similarity(query, bank).tolist()]
+        [0.6, 0.8]
+    """
     return _cosine_similarity(x1, x2, dim, eps)
 
 
+@with_shared_docs
 def cosine_embedding_loss(
     x1: Tensor,
     x2: Tensor,
@@ -41,10 +48,19 @@ def cosine_embedding_loss(
     eps: Real = 1e-8,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """1 - cos for the rows whose target is positive, and max(0, cos - margin) for the others."""
+    """1 − cos for the rows of x1 and x2 (..., D) whose target is above 0, else max(0, cos − margin).
+
+    Example:
+        >>> x1, x2 = torch.tensor([[3.0, 4.0], [3.0, 4.0]], device="cuda"), torch.eye(2, device="cuda")
+        >>> target = torch.tensor([1, -1], device="cuda")
+        >>> loss = cupyops.torch.cosine_embedding_loss(x1, x2, target, margin=0.5)
+        >>> round(loss.item(), 4)  # the mean of 1 − 0.6 and 0.8 − 0.5
+        0.35
+    """
     return _cosine_embedding_loss(x1, x2, target, margin, eps, reduction)
 
 
+@with_shared_docs
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,
@@ -55,20 +71,35 @@ def triplet_margin_loss(
     swap: bool = False,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """max(0, d(anchor, positive) - d(anchor, negative) + margin), with d(u, v) = sqrt(‖u - v‖² + eps).
+    """max(0, d(anchor, positive) − d(anchor, negative) + margin) for each row of three (..., D) tensors.
 
-    With `swap`, d(positive, negative) stands in for d(anchor, negative) where it is smaller.
+    d(u, v) is √(‖u − v‖² + eps).
+
+    Example:
+        >>> anchor, positive, negative = torch.tensor([[[0.0, 0]], [[3, 4]], [[0, 2]]], device="cuda")
+        >>> round(cupyops.torch.triplet_margin_loss(anchor, positive, negative).item(), 4)  # 5 − 2 + 1
+        4.0
     """
     return _triplet_margin_loss(anchor, positive, negative, margin, eps, swap, reduction)
 
 
+@with_shared_docs
 def byol_loss(
     prediction: Tensor, target: Tensor, *, eps: Real = 1e-8, reduction: Reduction = "mean"
 ) -> Tensor:
-    """2 - 2 cos, the squared distance of the unit rows. The target gets no gradient."""
+    """2 − 2 cos for each pair of rows of two (..., D) tensors, which is the squared distance of unit rows.
+
+    The target needs no `detach()`.
+
+    Example:
+        >>> prediction, target = torch.tensor([[[3.0, 4.0]], [[1.0, 0.0]]], device="cuda")
+        >>> round(cupyops.torch.byol_loss(prediction, target).item(), 4)  # 2 − 2 · 3/5
+        0.8
+    """
     return _byol_loss(prediction, target, eps, reduction)
 
 
+@with_shared_docs
 def barlow_twins_loss(
     z1: Tensor,
     z2: Tensor,
@@ -78,10 +109,23 @@ def barlow_twins_loss(
     precision: Precision = "highest",
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """Σ (1 - Cᵢᵢ)² + lambda_param · Σᵢ≠ⱼ Cᵢⱼ², where C = cross_correlation(z1, z2, standardize=True)."""
+    """Σ (1 − Cᵢᵢ)² + lambda_param · Σᵢ≠ⱼ Cᵢⱼ², for two (N, D) views.
+
+    Cᵢⱼ is the correlation of z1's column i and z2's column j over the batch.
+
+    Args:
+        group: a process group. The batch is the rows of all ranks, and every rank gets the same loss. After
+            DDP's averaging, the gradients are those of one process on that batch.
+
+    Example:
+        >>> z = torch.tensor([[1.0, 1.0], [-1.0, -1.0]], device="cuda")
+        >>> round(cupyops.torch.barlow_twins_loss(z, z).item(), 4)  # C is all 1, so 0.005 · 2
+        0.01
+    """
     return _barlow_twins_loss(z1, z2, lambda_param, eps, precision, group=group)
 
 
+@with_shared_docs
 def vicreg_loss(
     z1: Tensor,
     z2: Tensor,
@@ -93,20 +137,46 @@ def vicreg_loss(
     precision: Precision = "highest",
     group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """λ mean (z1 − z2)² + μ/2 Σ_views mean relu(1 − √(var + eps)) + ν Σ_views ‖offdiag cov‖² / width."""
+    """λ mean (z1 − z2)² + μ/2 Σ_views mean relu(1 − √(var + eps)) + ν Σ_views ‖offdiag cov‖² / D.
+
+    var and cov are those of the columns of each (N, D) view, with N − 1 as the divisor.
+
+    Args:
+        group: a process group. The batch is the rows of all ranks, and every rank gets the same loss. After
+            DDP's averaging, the gradients are those of one process on that batch.
+
+    Example:
+        >>> z = torch.tensor([[1.0, 1.0], [-1.0, -1.0]], device="cuda")
+        >>> round(cupyops.torch.vicreg_loss(z, z).item(), 4)  # only the covariances cost: (2² + 2²) / 2 each
+        8.0
+    """
     return _vicreg_loss(z1, z2, lambda_param, mu_param, nu_param, eps, precision, group=group)
 
 
+@with_shared_docs
 def sigreg_loss(
     z: Tensor, directions: Tensor, *, knots: int = 17, t_max: Real = 3.0, group: "ProcessGroup | None" = None
 ) -> Tensor:
     """LeJEPA's distance of z @ directions from a standard normal, for (N, D) or (V, N, D), and (D, M).
 
-    `directions` are used as given, and get no gradient. With `group` all ranks must pass the same ones.
+    With p = z · a and φ = exp(−t²/2), it is the mean over views and directions a of
+    N Σₖ wₖ [(mean cos tₖp − φₖ)² + (mean sin tₖp)²].
+
+    Args:
+        group: a process group, whose ranks must all pass the same `directions`. The batch is the rows of all
+            ranks, and every rank gets the same loss. After DDP's averaging, the gradients are those of one
+            process on that batch.
+
+    Example:
+        >>> collapsed, axes = torch.zeros(2, 2, device="cuda"), torch.eye(2, device="cuda")
+        >>> loss = cupyops.torch.sigreg_loss(collapsed, axes, knots=2, t_max=1.0)
+        >>> round(loss.item(), 4)  # 2 φ (1 − φ)², with φ = exp(−1/2)
+        0.1878
     """
     return _sigreg_loss(z, directions, knots, t_max, group=group)
 
 
+@with_shared_docs
 def sinkhorn_center(
     logits: Tensor,
     *,
@@ -116,7 +186,16 @@ def sinkhorn_center(
 ) -> Tensor:
     """The (K,) vector c, of mean 0, for which softmax((logits − c) / temperature) is SwAV's assignment.
 
-    It is a constant to autograd, as in SwAV.
+    That is exp(logits / temperature), (N, K), after `iterations` rounds, each of which scales the columns to
+    equal sums and then the rows. The logits may require grad; c is a constant to autograd, as in SwAV.
+
+    Args:
+        group: a process group. The samples are then those of all ranks, and every rank gets the same c.
+
+    Example:
+        >>> logits = torch.tensor([[3.0, 0.0], [2.0, 1.0]], device="cuda")  # both prefer prototype 0
+        >>> [round(c, 3) for c in cupyops.torch.sinkhorn_center(logits).tolist()]  # leaves [[2, 1], [1, 2]]
+        [1.0, -1.0]
     """
     with torch.no_grad():
         return _sinkhorn_center(logits, temperature, iterations, group=group)

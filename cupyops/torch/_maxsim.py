@@ -5,10 +5,12 @@ from torch import Tensor
 from .._ops.arguments import Precision
 from .._ops.maxsim import MAXSIM
 from ._binder import Binding
+from ._docs import with_shared_docs
 
 _maxsim = Binding(MAXSIM)
 
 
+@with_shared_docs
 def maxsim(
     query: Tensor,
     docs: Tensor,
@@ -19,7 +21,13 @@ def maxsim(
 ) -> Tensor:
     """(A, S, D) and (B, T, D) give the (A, B) scores Σₛ maxₜ query[a, s] · docs[b, t].
 
-    A token counts where its mask is not 0, and a document without any scores 0. Autograd keeps the inputs
-    and the (B, A, S) indices of the tokens that won; a tie goes to the first.
+    Autograd keeps the inputs and the (B, A, S) indices of the tokens that won; a tie goes to the first.
+
+    Example:
+        >>> query = torch.eye(2, device="cuda")[None]
+        >>> docs = torch.tensor([[[3.0, 1.0], [2.0, 4.0]], [[-1.0, -2.0], [9.0, 9.0]]], device="cuda")
+        >>> mask = torch.tensor([[1, 1], [1, 0]], device="cuda")
+        >>> cupyops.torch.maxsim(query, docs, doc_mask=mask).tolist()  # 3 + 4, −1 − 2
+        [[7.0, -3.0]]
     """
     return _maxsim(query, docs, query_mask, doc_mask, precision)
