@@ -196,7 +196,8 @@ def soft_cross_entropy(
 
     Args:
         student, teacher: logits of one shape (..., K). Only the student has a gradient.
-        student_temperature, teacher_temperature: Tₛ and Tₜ, positive host floats.
+        student_temperature: Tₛ, a positive host float.
+        teacher_temperature: Tₜ, a positive host float or a one-element array, which gets no gradient.
         center: (K,), such as a running mean of the teacher's logits, or the result of `sinkhorn_center`.
         reduction: "mean", "sum" or "none".
 
@@ -247,7 +248,8 @@ def dino_loss(
     Args:
         student: (V, B, K) logits, with V ≥ 2. Its first G views are the crops that the teacher saw.
         teacher: (G, B, K) logits, with G from 1 to min(V, 16). It has no gradient.
-        student_temperature, teacher_temperature: Tₛ and Tₜ, positive host floats.
+        student_temperature: Tₛ, a positive host float.
+        teacher_temperature: Tₜ, a positive host float or a one-element array, which gets no gradient.
         center: (K,), such as a running mean of the teacher's logits. It has no gradient.
 
     Returns:
