@@ -23,12 +23,17 @@ from .._runtime.dtypes import FLOAT32, product_type
 from .._runtime.launch import hardware
 from . import digits, training
 
-OBJECTIVES = {"simclr": training.simclr, "triplet": training.triplet}
+OBJECTIVES = {
+    "simclr": training.simclr,
+    "vicreg": training.vicreg,
+    "lejepa": training.lejepa,
+    "triplet": training.triplet,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m cupyops.demo", description=__doc__)
-    parser.add_argument("--loss", choices=OBJECTIVES, default="simclr", help="simclr uses no labels")
+    parser.add_argument("--loss", choices=OBJECTIVES, default="simclr", help="only triplet uses labels")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the embedding: .png, .svg or .pdf")
     arguments = parser.parse_args()
@@ -52,6 +57,8 @@ def loss_path(loss: str) -> str:
     """By the rule that the loss's own plan follows."""
     if loss == "triplet":
         return "the fused row kernel"
+    if loss in ("vicreg", "lejepa"):
+        return "cuBLAS and the column kernels"
     widest = widest_tile(product_type(FLOAT32, training.PRECISION), hardware(cupy.cuda.Device().id))
     return "the tensor-core kernel" if training.WIDTHS[-1] <= widest else "cuBLAS"
 

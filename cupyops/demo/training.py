@@ -19,6 +19,7 @@ WIDTHS = (64, 256, 128, 64)
 BATCH = 128
 LEARNING_RATE = 1e-2
 PRECISION: Final = "high"
+SIGREG_WEIGHT, DIRECTIONS = 0.01, 64  # of LeJEPA
 
 
 class Network:
@@ -77,22 +78,49 @@ class Adam:
 
 
 # An objective draws a batch, runs the network, and gives the loss and the gradients of the batch's parts.
-Objective = Callable[[Network, Digits, np.random.Generator], tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]]
+LossAndGradients = tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]
+Objective = Callable[[Network, Digits, np.random.Generator], LossAndGradients]
 
 
-def simclr(
-    network: Network, digits: Digits, rng: np.random.Generator
-) -> tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]:
-    """Two views of an image attract each other and repel all other views. No label is used."""
+def two_views(network: Network, digits: Digits, rng: np.random.Generator) -> cupy.ndarray:
+    """The network's output for two random views of a batch, of shape (2, BATCH, width)."""
     images = rng.choice(digits.pixels, BATCH, replace=False)
-    z1, z2 = cupy.split(network.forward(random_views(np.concatenate([images, images]), rng)), 2)
+    return network.forward(random_views(np.concatenate([images, images]), rng)).reshape(2, BATCH, -1)
+
+
+def simclr(network: Network, digits: Digits, rng: np.random.Generator) -> LossAndGradients:
+    """Two views of an image attract each other and repel all other views. No label is used."""
+    z1, z2 = two_views(network, digits, rng)
     # "high" rounds the float32 rows to float16 for their products alone, which puts them on tensor cores.
     return ops.value_and_grad(ops.nt_xent_loss)(z1, z2, temperature=0.25, precision=PRECISION)
 
 
-def triplet(
-    network: Network, digits: Digits, rng: np.random.Generator
-) -> tuple[cupy.ndarray, tuple[cupy.ndarray, ...]]:
+def vicreg(network: Network, digits: Digits, rng: np.random.Generator) -> LossAndGradients:
+    """Two views attract each other, while each column keeps its variance and differs from the others."""
+    z1, z2 = two_views(network, digits, rng)
+    return ops.value_and_grad(ops.vicreg_loss)(z1, z2, precision=PRECISION)
+
+
+def lejepa(network: Network, digits: Digits, rng: np.random.Generator) -> LossAndGradients:
+    """Two views attract each other, while the batch is to look normal along random directions.
+
+    The loss is a weighted sum of two terms, so its gradient is the same sum of theirs.
+    """
+    z = two_views(network, digits, rng)
+    directions = ops.normalize(
+        cupy.asarray(rng.standard_normal((z.shape[-1], DIRECTIONS), np.float32)), axis=0
+    )
+    # `grad` scales the gradient, and leaves the value as it is.
+    sigreg, (dz,) = ops.value_and_grad(ops.sigreg_loss, grad=SIGREG_WEIGHT)(z, directions)
+
+    gaps = ops.subtract(z, ops.mean(z, axis=0))
+    invariance = ops.mean(ops.square(gaps))
+    # An image's gaps sum to zero, so no gradient comes back through their mean.
+    dz = ops.add(dz, ops.scale(gaps, (1 - SIGREG_WEIGHT) * 2 / gaps.size))
+    return ops.add(ops.scale(sigreg, SIGREG_WEIGHT), ops.scale(invariance, 1 - SIGREG_WEIGHT)), tuple(dz)
+
+
+def triplet(network: Network, digits: Digits, rng: np.random.Generator) -> LossAndGradients:
     """An anchor should lie closer to another image of its class than to an image of another class."""
     anchors = rng.choice(len(digits.labels), BATCH, replace=False)
     same_class = digits.labels[anchors, None] == digits.labels

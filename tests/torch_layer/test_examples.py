@@ -1,4 +1,4 @@
-"""The examples run, and the two that train learn."""
+"""The examples run, and those that train learn."""
 
 import re
 import runpy
@@ -36,6 +36,20 @@ def test_simclr_lowers_its_loss(run):
 @pytest.mark.slow
 def test_simclr_beats_raw_pixels(run):
     assert accuracies(run("simclr.py"))[1] > 85.8
+
+
+def test_dinos_teacher_follows_its_student(run):
+    """Only the moving average changes the teacher, whose accuracy is the one printed."""
+    output = run("dino.py", "--steps", "4", "--batch", "16")
+    before, after = accuracies(output)
+    assert after != before
+    assert re.search(r"step 3: loss \d\.\d+\n", output)
+
+
+@pytest.mark.slow
+def test_dino_beats_the_untrained_network(run):
+    before, after = accuracies(run("dino.py"))
+    assert after > before + 5
 
 
 def moco(*arguments):
