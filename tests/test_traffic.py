@@ -21,6 +21,8 @@ two_widths = pytest.mark.parametrize(
     "dtype", [bfloat16, pytest.param(float32, marks=pytest.mark.full)], ids=str
 )
 
+usual_size_and_ten_times = pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.full)])
+
 
 def ones(*shape, dtype):
     return device(np.ones(shape, np.float32), dtype)
@@ -184,13 +186,14 @@ def on_tensors(function, *arrays, wrt=1):
 
 
 @two_widths
+@usual_size_and_ten_times
 @pytest.mark.parametrize("row_bytes", [pytest.param(256, marks=pytest.mark.full), 2048, 32768])
 @pytest.mark.parametrize(
     ("name", "vectors"), [("layer_norm", 2), ("rms_norm", 1), ("log_softmax", 0), ("logsumexp", 0)]
 )
-def test_norms_and_log_softmax_stay_near_the_floor_in_both_passes(name, vectors, row_bytes, dtype):
+def test_norms_and_log_softmax_stay_near_the_floor_in_both_passes(name, vectors, row_bytes, times, dtype):
     width = row_bytes // dtype.itemsize
-    x = ones(max((1 << 19) // row_bytes, 72), width, dtype=dtype)
+    x = ones(times * max((1 << 19) // row_bytes, 72), width, dtype=dtype)
     arrays = [x, *[ones(width, dtype=float32)] * vectors]
     forward = Counted(getattr(ops, name), *arrays)
     backward = Counted(getattr(ops, f"{name}_backward"), getattr(ops, name)(*arrays), *arrays)
@@ -258,6 +261,7 @@ def test_large_gradients_fill_the_device_and_need_no_temporary_of_their_size(nam
 
 
 @two_widths
+@usual_size_and_ten_times
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [
@@ -267,9 +271,9 @@ def test_large_gradients_fill_the_device_and_need_no_temporary_of_their_size(nam
     ],
     ids=["cross_entropy", "soft_cross_entropy", "dino_loss"],
 )
-def test_each_logit_is_read_twice_over_both_passes_and_each_gradient_written_once(name, shapes, dtype):
-    logits = [ones(*shape, dtype=dtype) for shape in shapes]
-    arrays = [*logits, cupy.asarray([0, 1, 2])] if name == "cross_entropy" else logits
+def test_each_logit_is_read_twice_over_both_passes_and_each_gradient_written_once(name, shapes, times, dtype):
+    logits = [ones(*views, times * rows, width, dtype=dtype) for *views, rows, width in shapes]
+    arrays = [*logits, cupy.asarray(np.arange(3 * times))] if name == "cross_entropy" else logits
     together = Counted(ops.value_and_grad(getattr(ops, name)), *arrays)
     forward, backward = on_tensors(getattr(layer, name), *arrays)
     size = sum(x.nbytes for x in logits)

@@ -24,12 +24,14 @@ def vit(width, types, make):
 @pytest.mark.sim
 @pytest.mark.parametrize("types", [SINGLE, MIXED], ids=["float32", "mixed"])
 @pytest.mark.parametrize(("max_grad_norm", "launches", "memory"), [(None, 3, 0), (1.0, 6, 300_000)])
-def test_vit_large_takes_few_launches_and_little_memory(types, max_grad_norm, launches, memory):
-    lists = vit(1024, types, cupy.ndarray)
-    with cupysim.trace(execute=False) as trace:
-        ops.adamw_update(**lists, step=1, lr=0.1, max_grad_norm=max_grad_norm)
+@pytest.mark.parametrize(("width", "times"), [(1024, 1), pytest.param(3232, 10, marks=pytest.mark.full)])
+def test_vit_large_takes_few_launches_and_little_memory(types, max_grad_norm, launches, memory, width, times):
+    with cupysim.trace(execute=False):
+        lists = vit(width, types, cupy.ndarray)
+        with cupysim.trace(execute=False) as trace:
+            ops.adamw_update(**lists, step=1, lr=0.1, max_grad_norm=max_grad_norm)
     assert (len(lists["params"]), len(trace.launches), trace.syncs) == (294, launches, 0)
-    assert trace.peak_bytes <= memory
+    assert trace.peak_bytes <= times * memory
 
 
 @pytest.mark.sim

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import cupyops as ops
+import cupyops.torch as layer
 import cupysim
 from cupyops._runtime import plan, tuning
 from cupyops._runtime.launch import Hardware
 from tests.contrastive import cases
 from tests.contrastive.cases import ALL_FORMS, each_form_type_and_path, make
 from tests.support import bfloat16, float16, float32, float64, traffic
+from tests.torch_layer.tensors import tensor
 
 pytestmark = pytest.mark.sim
 
@@ -121,14 +123,24 @@ def test_a_value_alone_does_no_gradient_work(form, path):
     assert gemm_passes(trace, 128, 131, 128) <= 1
 
 
+def through_torch(case, wrt):
+    tensors = {
+        name: tensor(x).requires_grad_(name in wrt) if isinstance(x, np.ndarray) else x
+        for name, x in case.arguments.items()
+    }
+    getattr(layer, case.loss.__name__)(**tensors).backward()
+
+
+@pytest.mark.parametrize("rows", [1021, pytest.param(3229, marks=pytest.mark.full)])  # ten times the logits
+@pytest.mark.parametrize("run", [cases.Case.run, through_torch], ids=["arrays", "tensors"])
 @pytest.mark.parametrize("form", ["clip", "info_nce", "siglip"])
-def test_the_kernels_over_blocks_move_14_bytes_a_logit_at_most(form):
-    case = make(form, 1021, 8, bfloat16)
+def test_the_kernels_over_blocks_move_14_bytes_a_logit_at_most(form, run, rows):
+    case = make(form, rows, 8, bfloat16)
     with on("large_blocks"), tuning.override(pairs_block_bytes=MIB), cupysim.trace() as trace:
-        case.run(case.embeddings)
+        run(case, case.embeddings)
     over_blocks = [each for each in trace.launches if re.search("block_|_block|rescale", each.name)]
     assert len(over_blocks) >= 8
-    assert sum(each.bytes_read + each.bytes_written for each in over_blocks) <= 14 * 1021**2
+    assert sum(each.bytes_read + each.bytes_written for each in over_blocks) <= 14 * rows**2
 
 
 @pytest.mark.parametrize("width", [128, 512])
