@@ -107,9 +107,8 @@ def lejepa(network: Network, digits: Digits, rng: np.random.Generator) -> LossAn
     The loss is a weighted sum of two terms, so its gradient is the same sum of theirs.
     """
     z = two_views(network, digits, rng)
-    directions = ops.normalize(
-        cupy.asarray(rng.standard_normal((z.shape[-1], DIRECTIONS), np.float32)), axis=0
-    )
+    draws = rng.standard_normal((z.shape[-1], DIRECTIONS), np.float32)
+    directions = ops.normalize(cupy.asarray(draws), axis=0)  # new ones at each step
     # `grad` scales the gradient, and leaves the value as it is.
     sigreg, (dz,) = ops.value_and_grad(ops.sigreg_loss, grad=SIGREG_WEIGHT)(z, directions)
 
