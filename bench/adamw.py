@@ -3,9 +3,8 @@
 import torch
 from torch import rand, randn
 
-from bench.names import COPY, EAGER, Target
-from bench.workloads import Workload
-from tests.table.blocks import vit_shapes
+from bench.names import EAGER, Target
+from bench.workloads import Workload, near_copy, vit_lists
 
 BETA1, BETA2, EPS, WEIGHT_DECAY = 0.9, 0.999, 1e-8, 0.01
 
@@ -35,23 +34,17 @@ def matmul_backward(grad, a, b):
     return grad @ b.T, a.flatten(0, 1).T @ grad.flatten(0, 1)
 
 
-def vit_state(count, width):
-    makers = {"params": randn, "grads": randn, "exp_avg": randn, "exp_avg_sq": rand}
-    return {name: [make(shape) for shape in vit_shapes(width)[:count]] for name, make in makers.items()}
-
-
 def linear_layer(batch, width):
     return {"grad": randn(batch, 197, 4 * width), "a": randn(batch, 197, width), "b": randn(width, 4 * width)}
 
 
 def optimiser_step(name, floor_share, **options):
-    """`floor_share` is the floor over the least traffic, which for clipping has the gradients twice."""
     return Workload(
         name,
         "adamw_update",
-        vit_state,
+        vit_lists(params=randn, grads=randn, exp_avg=randn, exp_avg_sq=rand),
         (294, 1024),
-        [Target(round(0.9 * floor_share, 2), (COPY,)), Target(1, (EAGER,))],
+        near_copy(floor_share),
         {"step": 10, "lr": 0.1, **options},
         types=("float32",),
         tiny=(16, 40),
@@ -62,14 +55,14 @@ def optimiser_step(name, floor_share, **options):
 
 ADAMW_WORKLOADS = [
     optimiser_step("adamw", 1),
-    optimiser_step("adamw-clipped", 7 / 8, max_grad_norm=1.0),
-    Workload(
-        "matmul_backward",
-        "matmul_backward",
-        linear_layer,
-        (64, 1024),
-        [Target(0.97, (EAGER,))],
-        tiny=(3, 40),
-        plain=matmul_backward,
-    ),
+    optimiser_step("adamw-clipped", 7 / 8, max_grad_norm=1.0),  # it reads the gradients twice
 ]
+MATMUL_BACKWARD = Workload(
+    "matmul_backward",
+    "matmul_backward",
+    linear_layer,
+    (64, 1024),
+    [Target(0.97, (EAGER,))],
+    tiny=(3, 40),
+    plain=matmul_backward,
+)

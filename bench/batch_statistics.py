@@ -5,7 +5,7 @@ from torch import randn
 from torch.nn import functional as F
 
 from bench.names import COMPILED, EAGER, Target
-from bench.workloads import Workload, faster, pairs
+from bench.workloads import TWICE_EAGER, Workload, pairs, under_autocast
 
 VIEWS, DIRECTIONS = 8, 1024
 
@@ -52,38 +52,36 @@ def cosines(rows, width):
     return {"logits": randn(rows, width) / 16}
 
 
-STATISTICS_STEPS = [
+SIGREG_STEP = under_autocast(
     Workload(
-        "autocast-sigreg-256",
+        "sigreg-256",
         "sigreg_loss",
         views_and_directions,
         (256, 512),
-        [faster(2, EAGER), faster(1, COMPILED)],
+        TWICE_EAGER,
         wrt=("z",),
         tiny=(24, 40),
-        autocast=True,
         plain=sigreg_loss,
     ),
+    precision=None,
+)
+VICREG_STEP = under_autocast(
     Workload(
-        "autocast-vicreg-2048",
+        "vicreg-2048",
         "vicreg_loss",
         pairs("z1", "z2"),
         (2048, 8192),
-        [faster(2, EAGER), faster(1, COMPILED)],
+        TWICE_EAGER,
         wrt=("z1", "z2"),
-        precision="auto",
-        autocast=True,
         plain=vicreg_loss,
-    ),
-]
-STATISTICS_WORKLOADS = [
-    Workload(
-        "sinkhorn",
-        "sinkhorn_center",
-        cosines,
-        (4096, 65536),
-        [Target(2, (EAGER,)), Target(1, (COMPILED,))],
-        {"temperature": 0.05},
-        plain=sinkhorn_center,
-    ),
-]
+    )
+)
+SINKHORN = Workload(
+    "sinkhorn",
+    "sinkhorn_center",
+    cosines,
+    (4096, 65536),
+    [Target(2, (EAGER,)), Target(1, (COMPILED,))],
+    {"temperature": 0.05},
+    plain=sinkhorn_center,
+)

@@ -1,4 +1,4 @@
-"""Counts launches, bytes and peak memory beside plain CuPy, and writes counts.md and counts.png to a folder.
+"""Counts launches, bytes and peak memory, and writes counts.md and counts.png to a folder.
 
 It needs no GPU: python -m cupysim -m bench.counts FOLDER
 """
@@ -6,14 +6,16 @@ It needs no GPU: python -m cupysim -m bench.counts FOLDER
 import argparse
 import warnings
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 import torch
 
 import cupysim
-from bench import contenders, figures
+from bench import catalogue, contenders, figures
 from bench.names import COPY, CUPY, OURS
 from bench.workloads import WORKLOADS, nt_xent
+from cupyops._runtime import tuning
 from tests.support import traffic
 
 ROWS, WIDTH = 8192, 128  # a small size, because the kernels must run for their bytes to be counted
@@ -50,6 +52,31 @@ TITLES = {
     "add": "Add",
     "silu": "SiLU",
 }
+# These have no peer in plain CuPy.
+TITLES_ALONE = {
+    "autocast-info_nce-16384": "InfoNCE, 16,384 × 1,024",
+    "autocast-siglip-16384": "SigLIP, 16,384 × 1,152",
+    "autocast-arcface-1000000": "ArcFace, 512 rows, 1M classes × 512",
+    "autocast-multi_similarity-1024": "Multi-similarity, 1,024 × 512",
+    "autocast-batch_hard-16384": "Batch-hard triplets, 16,384 × 128",
+    "autocast-koleo-16384": "KoLeo, 16,384 × 128",
+    "autocast-maxsim": "MaxSim, 256 × 32 tokens by 512 × 180, width 128",
+    "autocast-vicreg-2048": "VICReg, 2,048 × 8,192",
+    "autocast-sigreg-256": "SIGReg, 8 views of 256 × 512, 1,024 directions",
+    "sinkhorn": "Sinkhorn-Knopp, 4,096 × 65,536",
+    "autocast-dino_loss-65536": "DINO, 128 × (2 + 8) views × 65,536",
+    "cross_entropy-256000": "Cross-entropy, 2,048 × 256,000",
+    "layer_norm-1024-both": "Layer norm, 65,536 × 1,024",
+    "rms_norm-4096-both": "RMS norm, 16,384 × 4,096",
+    "adamw": "AdamW on ViT-L, in float32",
+    "adamw-clipped": "The same with clipping",
+}
+BY_NAME = {workload.name: workload for workload in catalogue.ALL}
+PAIRS = {
+    **{f"NT-Xent, {rows:,} pairs × 128": nt_xent(rows) for rows in (256, 4096, 16384, 163840)},
+    "MoCo, 256 × 128, queue of 65,536": BY_NAME["moco"],
+    "CLIP, 32,768 × 768": BY_NAME["clip"],
+}
 BOTH = (OURS, CUPY)
 CAPTION = "Counted on the simulator, not measured on a GPU"
 
@@ -63,16 +90,53 @@ def bytes_over_floor(workload, contender):
     return traffic(trace) / contenders.floor_bytes(tensors, results)
 
 
-def launches_and_peak(workload, contender, dtype, size):
-    """The number of launches and the peak memory, results included. No kernel runs."""
-    meta_tensors = contenders.inputs(workload, dtype, size, "meta")
+def unexecuted(workload, contender, dtype):
+    """The trace of a call in which no kernel runs, and its inputs."""
+    meta_tensors = contenders.inputs(workload, dtype, workload.size, "meta")
     uninitialised = contenders.tree_map(
         lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype), meta_tensors
     )
-    call = contenders.prepare(workload, contender, uninitialised)
+    call = contenders.prepare(replace(workload, autocast=False), contender, uninitialised)
     with cupysim.trace(execute=False) as trace:
         call()
+    return trace, uninitialised
+
+
+def launches_and_peak(workload, contender, dtype):
+    """The peak memory includes the results."""
+    trace, _ = unexecuted(workload, contender, dtype)
     return len(trace.launches), trace.peak_bytes
+
+
+def table_without_peers():
+    def row(name, title):
+        workload = BY_NAME[name]
+        trace, inputs = unexecuted(workload, OURS, "bfloat16" if "bfloat16" in workload.types else "float32")
+        sizes = contenders.floor_bytes(inputs), trace.peak_bytes
+        return [title, len(trace.launches), *map(figures.mebibytes, sizes)]
+
+    return figures.table(
+        ["Workload", "Launches", "Inputs' MiB", "Peak MiB"], starmap(row, TITLES_ALONE.items())
+    )
+
+
+def table_of_paths():
+    """For docs/contrastive.md: the peak MiB beyond the gradients, and in brackets the launches."""
+
+    def cell(workload, dtype, precision, tiles):
+        with tuning.override(pairs_tiles=tiles):
+            trace, inputs = unexecuted(replace(workload, precision=precision), OURS, dtype)
+        extra = trace.peak_bytes - sum(inputs[name].nbytes for name in workload.wrt)
+        return f"{figures.mebibytes(extra)} ({len(trace.launches):,})"
+
+    ways = {
+        "bfloat16": ("bfloat16", "highest", True),
+        "The same on cuBLAS": ("bfloat16", "highest", False),
+        'float32, `"high"`': ("float32", "high", True),
+        "float32": ("float32", "highest", True),
+    }
+    rows = [[title, *(cell(workload, *way) for way in ways.values())] for title, workload in PAIRS.items()]
+    return figures.table(["Loss", *ways], rows)
 
 
 def main():
@@ -88,9 +152,7 @@ def main():
     for workload in COUNTED:
         title = TITLES.get(workload.name, workload.name)
         bandwidth_bound = any(COPY in target.peers for target in workload.targets)
-        launches, peaks = zip(
-            *(launches_and_peak(workload, x, workload.types[0], workload.size) for x in BOTH), strict=True
-        )
+        launches, peaks = zip(*(launches_and_peak(workload, x, workload.types[0]) for x in BOTH), strict=True)
         if bandwidth_bound:
             for contender in BOTH:
                 ratios[contender][title] = bytes_over_floor(workload, contender)
@@ -99,13 +161,11 @@ def main():
         rows.append([title, size, workload.types[0], *launches, *map(figures.mebibytes, peaks), *over_floor])
     columns = [f"{what}: {x}" for what in ("Launches", "Peak MiB", "Bytes / floor") for x in ("ours", "CuPy")]
     text = f"{CAPTION}.\n\n{figures.table(['Workload', 'Size', 'Type', *columns], rows)}"
+    text = "\n".join([text, table_without_peers(), table_of_paths()])
     print(text)
     (folder / "counts.md").write_text(text, encoding="utf-8")
 
-    peaks = {
-        x: {n: launches_and_peak(nt_xent(n), x, "bfloat16", (n, 128))[1] / 2**20 for n in BATCHES}
-        for x in BOTH
-    }
+    peaks = {x: {n: launches_and_peak(nt_xent(n), x, "bfloat16")[1] / 2**20 for n in BATCHES} for x in BOTH}
     panels = [
         figures.bars(f"bytes moved over the floor, float32, {ROWS} × {WIDTH}", ratios),
         figures.curves("pairs of width 128, bfloat16", "NT-Xent with gradients: peak MiB", peaks),

@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # The time left when a stage starts is divided by these weights, so unused time goes to the later stages.
-SHARES = {"tests": 28, "benchmarks": 52, "report": 3, "memcheck": 8, "racecheck": 9}
+SHARES = {"tests": 22, "benchmarks": 61, "report": 3, "memcheck": 7, "racecheck": 7}
 SANITIZERS = ("memcheck", "racecheck")
 GRACE_SECONDS = 5  # for an interrupted pytest to print its failures
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from bench.names import COMPILED, EAGER
-from bench.workloads import Workload, faster
+from bench.workloads import TWICE_EAGER, Workload, under_autocast
 
 QUERY_TOKENS, DOC_TOKENS = 32, 180
 
@@ -32,6 +31,5 @@ def workload(name, targets, **more):
     return Workload(name, "maxsim", padded_batch, (256, 128), targets, plain=maxsim, tiny=(3, 128), **more)
 
 
-TARGETS = [faster(2, EAGER), faster(1, COMPILED)]
-MAXSIM_STEPS = [workload("autocast-maxsim", TARGETS, wrt=("query", "docs"), precision="auto", autocast=True)]
-MAXSIM_WORKLOADS = [workload("maxsim-scores", [], types=("bfloat16",), tensor_cores=True)]
+MAXSIM_STEP = under_autocast(workload("maxsim", TWICE_EAGER, wrt=("query", "docs")))
+MAXSIM_SCORES = workload("maxsim-scores", [], types=("bfloat16",), tensor_cores=True)

@@ -7,6 +7,7 @@ CUPY, EAGER, COMPILED = PEERS = "plain-cupy", "torch-eager", "torch-compile"
 CHUNKED, GRAM = "torch-chunked", "torch-NxN"
 BARE = "bare-function"
 COPY = "copy"  # not run: the time that the workload's least traffic takes at the run's copy bandwidth
+PLANNED = "planned"  # the key of a record's line that has the targets of every workload
 
 
 class Target(NamedTuple):

@@ -10,17 +10,29 @@ from collections import defaultdict
 from pathlib import Path
 
 from bench import figures
-from bench.names import COPY, OURS, Target
+from bench.names import COPY, OURS, PLANNED, Target
+
+MET, MISSED, UNMEASURED = "met", "**missed**", "unmeasured"
+
+
+def read_lines(path):
+    return map(json.loads, path.read_text().splitlines())
 
 
 def load(path):
     """{workload: {contender: its line}}, in run order. A repeated case replaces the earlier one."""
     run = defaultdict(dict)
-    for line in map(json.loads, path.read_text().splitlines()):
-        run[line["work"]][line["contender"]] = line
+    for line in read_lines(path):
+        if PLANNED not in line:
+            run[line["work"]][line["contender"]] = line
     if not run:
         raise ValueError("it holds no benchmark")
     return dict(run)
+
+
+def planned(path):
+    """{workload: its targets}, whether it ran or not."""
+    return {name: targets for line in read_lines(path) for name, targets in line.get(PLANNED, {}).items()}
 
 
 def lines(run):
@@ -59,22 +71,27 @@ def measured_peers(workload):
 
 
 def verdict(workload, target):
-    ours = subject(workload)
+    ours = workload and subject(workload)
     measurable = ours and (ours.get("on_host") or not ours["tiny"])
     if not measurable or (reached := ratio(workload, target.peers, target.quantity)) is None:
-        return "", "unmeasured"
+        return "", UNMEASURED
     if reached < target.ratio:
-        return f"{reached:.2f}", "**missed**"
-    return f"{reached:.2f}", "met" if set(target.peers) <= {COPY, *workload} else "met by the peers that ran"
+        return f"{reached:.2f}", MISSED
+    if set(target.peers) <= {COPY, *workload}:
+        return f"{reached:.2f}", MET
+    return f"{reached:.2f} over the peers that ran", UNMEASURED
 
 
-def target_table(run):
+def target_table(run, all_targets):
+    all_targets = all_targets | {name: next(iter(cases.values()))["targets"] for name, cases in run.items()}
     rows = [
-        [name, f"{target.ratio}× {', '.join(target.peers)}", target.quantity, *verdict(workload, target)]
-        for name, workload in run.items()
-        for target in map(Target._make, next(iter(workload.values()))["targets"])
+        [name, f"{target.ratio}× {', '.join(target.peers)}", target.quantity, *verdict(run.get(name), target)]
+        for name, targets in all_targets.items()
+        for target in map(Target._make, targets)
     ]
-    return figures.table(["Workload", "Target, over the best of", "In", "Reached", "Verdict"], rows)
+    tally = ", ".join(f"{sum(row[-1] == word for row in rows)} {word}" for word in (MET, MISSED, UNMEASURED))
+    table = figures.table(["Workload", "Target, over the best of", "In", "Reached", "Verdict"], rows)
+    return f"Targets: {tally}.\n\n{table}"
 
 
 def case_table(run):
@@ -162,7 +179,7 @@ def main(arguments=None):
 
     run, baseline = read(options.run), options.baseline and read(options.baseline)
     versions = ", ".join(f"{name} {version}" for name, version in lines(run)[0]["versions"].items())
-    summary = f"# {caption(run)}\n\n{versions}\n\n{target_table(run)}"
+    summary = f"# {caption(run)}\n\n{versions}\n\n{target_table(run, planned(options.run))}"
     print(summary)
     options.run.with_name("report.md").write_text(f"{summary}\n{case_table(run)}", encoding="utf-8")
     draw(run, options.run.parent)

@@ -4,11 +4,19 @@ import torch
 from torch import randn
 from torch.nn import functional as F
 
-from bench.names import COMPILED, EAGER
-from bench.workloads import Workload, dense, faster
+from bench.names import EAGER
+from bench.workloads import (
+    NEVER_BEHIND,
+    TINY_WIDTH,
+    TWICE_EAGER,
+    Workload,
+    dense,
+    faster,
+    four_of_a_class,
+    under_autocast,
+)
 
 QUERIES, CORPUS_ROWS, CHUNK_ROWS = 4096, 10**6, 65536
-ROWS_PER_CLASS = 4
 
 
 def chunks_of_scores(query, corpus):
@@ -56,35 +64,29 @@ def searched(name):
     return lambda rows, width: {"query": randn(min(rows // 8, QUERIES), width), name: randn(rows, width)}
 
 
-def in_classes(rows, width):
-    return {"z": randn(rows, width), "labels": torch.arange(rows) // ROWS_PER_CLASS}
-
-
 def step(name, peer, arrays, size, targets, **more):
-    # At the tiny size, rows that are too wide for the tile kernel must stay so.
-    settings = {"precision": "auto", "autocast": True, "tiny": (296, 264), "plain": peer, **more}
-    return Workload(f"autocast-{name}", peer.__name__, arrays, size, targets, **settings)
+    return under_autocast(
+        Workload(name, peer.__name__, arrays, size, targets, tiny=(296, TINY_WIDTH), plain=peer, **more)
+    )
 
 
 def topk(width, k):
     """Only scores are checked, since those within rounding of each other may swap their indices."""
-    targets = [faster(2, EAGER)] * (width == 128) + [NEVER_BEHIND]
+    targets = TWICE_EAGER if width == 128 else NEVER_BEHIND
     arrays, size = searched("corpus"), (CORPUS_ROWS, width)
     return step(f"topk-{width}-{k}", topk_similarity, arrays, size, targets, options={"k": k}, checked=1)
 
 
-NEVER_BEHIND = faster(1, EAGER, COMPILED)
-
+TOPK_STEPS = [topk(width, k) for width in (128, 768) for k in (10, 200)]
 SEARCH_STEPS = [
-    *(topk(width, k) for width in (128, 768) for k in (10, 200)),
     *(
-        step(f"rank-{width}", positive_rank, searched("key"), (CORPUS_ROWS, width), [NEVER_BEHIND])
+        step(f"rank-{width}", positive_rank, searched("key"), (CORPUS_ROWS, width), NEVER_BEHIND)
         for width in (128, 768)
     ),
     *(
         step(f"{name}-{size[0]}", peer, arrays, size, [faster(1, EAGER)], wrt=("z",))
         for name, peer, arrays in [
-            ("batch_hard", batch_hard_triplet_loss, in_classes),
+            ("batch_hard", batch_hard_triplet_loss, four_of_a_class),
             ("koleo", koleo_loss, dense("z")),
         ]
         for size in [(256, 768), (16384, 128)]

@@ -6,14 +6,15 @@ import re
 import subprocess
 import sys
 import time
+from itertools import pairwise
 
 import pytest
 import torch
 
 import cupysim
-from bench import contenders, counts, gpu, plain_torch, report
+from bench import catalogue, contenders, counts, gpu, plain_torch, report
 from bench.names import BARE, CHUNKED, COMPILED, COPY, CUPY, EAGER, OURS, OURS_TORCH
-from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, WORKLOADS
+from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, WORKLOADS, large_and_wide
 
 
 def python(*arguments, path=os.environ["PATH"]):
@@ -77,7 +78,13 @@ def test_the_host_time_ratio_is_printed_and_judged(tmp_path):
     assert 1 / report.ratio(workload, [BARE]) == pytest.approx(printed, abs=0.01)
     report.main([str(run)])
     row = r"\| 0.4× bare-function \| seconds \| [\d.]+ \| (met|\*\*missed\*\*) \|"
-    assert re.search(row, (tmp_path / "report.md").read_text())
+    text = (tmp_path / "report.md").read_text()
+    assert re.search(row, text)
+    # Every other target is listed too, though none of its benchmarks ran.
+    assert "| autocast-maxsim float32 | 2× torch-eager | wall_seconds |  | unmeasured |" in text
+    assert "| adamw float32 | 0.9× copy | seconds |  | unmeasured |" in text
+    met, missed, unmeasured = map(int, re.findall(r"\d+", re.search("Targets: .*", text)[0]))
+    assert (met + missed, unmeasured) == (1, text.count("| unmeasured |"))
 
 
 @pytest.mark.sim
@@ -93,11 +100,30 @@ def test_the_bare_function_makes_seven_launches():
 def test_the_counts(tmp_path):
     result = python("-m", "cupysim", "-m", "bench.counts", tmp_path)
     assert result.returncode == 0, result.stderr
-    rows = {row[2:].split(" | ")[0]: row for row in (tmp_path / "counts.md").read_text().splitlines()[4:]}
+    _, first, *others = (tmp_path / "counts.md").read_text().strip().split("\n\n")
+    rows = {row[2:].split(" | ")[0]: row for row in first.splitlines()[2:]}
     assert set(rows) == {counts.TITLES.get(workload.name, workload.name) for workload in counts.COUNTED}
     assert "| 16384 × 128 | float32 |" in rows['NT-Xent, precision="high"']
     assert rows["SiLU"].endswith("| 1 | 4 | 512 | 1,024 | 1.00 | 4.50 |")  # negate, exp, add, divide
     assert (tmp_path / "counts.png").stat().st_size
+    for table, page in zip(others, ("performance.md", "contrastive.md"), strict=True):
+        assert table in (gpu.ROOT / "docs" / page).read_text(encoding="utf-8"), "count the page's table again"
+
+
+def test_the_main_targets_come_first_and_their_slow_peers_before_the_other_targets():
+    arcface, topk, adamw, silu = map(
+        counts.BY_NAME.get, ("autocast-arcface-1000000", "autocast-topk-128-10", "adamw", "silu")
+    )
+    cases = [
+        (adamw, "float32", OURS),
+        (topk, "bfloat16", EAGER),
+        (arcface, "float32", COMPILED),
+        (arcface, "bfloat16", COMPILED),
+        (silu, "bfloat16", OURS),
+        (topk, "float32", COMPILED),
+    ]
+    assert all(catalogue.urgency(*a) < catalogue.urgency(*b) for a, b in pairwise(cases))
+    assert len(counts.BY_NAME) == len(catalogue.ALL) - 1  # NT-Xent has one name for its two types
 
 
 def test_the_chunked_peer_with_several_chunks(monkeypatch):
@@ -125,7 +151,7 @@ def test_a_step_runs_under_autocast_and_accumulates_nothing(dtype):
 def test_the_verdicts_of_a_step_under_autocast(tmp_path, tiny, peak_bytes, verdicts):
     """On the simulator torch's memory is not counted, so the peak is 0."""
     common = {"work": "step", "device": "a card", "simulated": tiny, "tiny": tiny, "versions": {}}
-    common |= {"subject": OURS_TORCH, "targets": AUTOCAST_WORKLOADS[-1].targets, "copy_bandwidth": 1e12}
+    common |= {"subject": OURS_TORCH, "targets": large_and_wide(10), "copy_bandwidth": 1e12}
     with (tmp_path / "run").open("w") as file:
         for contender, wall, peak in [(OURS_TORCH, 1, peak_bytes), (EAGER, 3, 2000), (COMPILED, 0.8, 900)]:
             times = {"seconds": wall, "wall_seconds": wall, "quartiles": [wall, wall]}
@@ -151,7 +177,7 @@ def recorded(path, seconds, peak_bytes=100, device="a card", workload="silu"):
 @pytest.mark.parametrize(
     ("seconds", "verdicts"),
     [
-        (1, ["1.00 | met", "3.00 | met by the peers that ran", " | unmeasured"]),
+        (1, ["1.00 | met", "3.00 over the peers that ran | unmeasured", " | unmeasured"]),
         (2, ["0.50 | **missed**", "1.50 | **missed**", " | unmeasured"]),
     ],
 )

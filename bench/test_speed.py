@@ -1,5 +1,6 @@
 """Every benchmark. They run in this order, the most important first."""
 
+import json
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -12,15 +13,10 @@ import torch
 
 import cupyops as ops
 import cupysim
-from bench import contenders
-from bench.adamw import ADAMW_WORKLOADS
-from bench.batch_statistics import STATISTICS_STEPS, STATISTICS_WORKLOADS
-from bench.maxsim import MAXSIM_STEPS, MAXSIM_WORKLOADS
+from bench import catalogue, contenders
 from bench.measure import HostTimer, manual_clock
-from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH
-from bench.search import SEARCH_STEPS
-from bench.training import TRAINING_STEPS, TRAINING_WORKLOADS
-from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, SMALL_CALL, TINY, WORKLOADS
+from bench.names import BARE, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH, PLANNED
+from bench.workloads import HOST_WORKLOADS, SMALL_CALL, TINY
 from cupyops._runtime import tuning
 from tests.table import OPS, usual_type
 
@@ -38,23 +34,35 @@ def parameter(subject, *words):
     return pytest.param(subject, *words[1:], id="-".join(words), marks=marks)
 
 
-def each_workload(needed):
-    """The cases that a target needs, or the others.
+def work_name(workload, dtype):
+    return f"{workload.name} {dtype}"
 
-    The steps under autocast come first. The peers that take seconds to compile come last, in the same order.
-    """
-    steps = [*AUTOCAST_WORKLOADS, *SEARCH_STEPS, *MAXSIM_STEPS, *STATISTICS_STEPS, *TRAINING_STEPS]
-    kernels = [*WORKLOADS, *MAXSIM_WORKLOADS, *ADAMW_WORKLOADS, *STATISTICS_WORKLOADS, *TRAINING_WORKLOADS]
-    typed = [(workload, dtype) for workload in steps for dtype in ("float32", "bfloat16")]
-    typed += [(workload, dtype) for dtype in ("bfloat16", "float32") for workload in kernels]
+
+def host_step_name(workload):
+    return f"host time of {workload.name} with backward"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def record_every_target(pytestconfig):
+    """So the report also lists those whose benchmarks never ran."""
+    if record := pytestconfig.option.record:
+        targets = dict(SMALL_CALL_TARGETS)
+        targets |= {host_step_name(workload): workload.targets for workload in HOST_WORKLOADS}
+        targets |= {work_name(x, dtype): x.targets for x in catalogue.ALL for dtype in x.types}
+        with record.open("a") as file:
+            print(json.dumps({PLANNED: targets}), file=file)
+
+
+def each_workload(needed):
+    """The cases that a target needs, or the others."""
     cases = [
         (workload, dtype, contender)
-        for workload, dtype in typed
-        if dtype in workload.types
+        for workload in catalogue.ALL
+        for dtype in workload.types
         for contender in contenders.contenders(workload, dtype)
         if needed == (contender.startswith(OURS) or any(contender in t.peers for t in workload.targets))
     ]
-    cases.sort(key=lambda case: (case[2] == COMPILED, case[2] == CUPY))
+    cases.sort(key=lambda case: catalogue.urgency(*case))
     return pytest.mark.parametrize(
         ("workload", "dtype", "contender"),
         [parameter(workload, workload.name, *rest) for workload, *rest in cases],
@@ -78,7 +86,7 @@ def time_workload(benchmark, case, meter, tiny):
         fields = {"error": error, "floor_bytes": floor, "series": workload.series, "rows": workload.size[0]}
         if workload.autocast:
             fields |= {"subject": OURS_TORCH, "floor_bytes": None}
-        case(f"{workload.name} {dtype}", contender, workload.targets, **fields)
+        case(work_name(workload, dtype), contender, workload.targets, **fields)
         (meter.run_by_wall_clock if workload.autocast else meter.run)(benchmark, call)
 
     def run_if_it_fits(workload, dtype, contender):
@@ -98,6 +106,7 @@ SMALL_CALLS = {
     "softmax": ops.softmax,
     "byol_loss": lambda x: ops.byol_loss(x, x),
 }
+SMALL_CALL_TARGETS = {f"host time of {name}": [SMALL_CALL] for name in ("add", "gelu")}
 
 
 @contextmanager
@@ -116,7 +125,8 @@ def host_settings():
 @pytest.mark.parametrize("name", SMALL_CALLS)
 def test_host_time(benchmark, case, name, contender):
     """Every call is compared with cupy.add. Host time is real on the simulator too."""
-    case(f"host time of {name}", contender, [SMALL_CALL] if name in ("add", "gelu") else [], on_host=True)
+    work = f"host time of {name}"
+    case(work, contender, SMALL_CALL_TARGETS.get(work, []), on_host=True)
     x = cupy.zeros((32, 32), "f4")
     call = partial(SMALL_CALLS[name], x) if contender == OURS else partial(cupy.add, x, x)
     with host_settings():
@@ -128,7 +138,7 @@ def test_host_time(benchmark, case, name, contender):
 @pytest.mark.parametrize("workload", HOST_WORKLOADS, ids=lambda workload: workload.name)
 def test_host_time_ratio(benchmark, case, request, workload):
     """A loss and its backward() through cupyops.torch, against a bare autograd.Function."""
-    name = f"host time of {workload.name} with backward"
+    name = host_step_name(workload)
     peer_seconds = case(name, OURS_TORCH, workload.targets, on_host=True, subject=OURS_TORCH)
     tensors = contenders.inputs(workload, "float32", workload.size)
     step, bare_step = (contenders.training_step(workload, x, tensors) for x in (OURS_TORCH, BARE))

@@ -6,8 +6,7 @@ import torch
 from torch import rand, randn
 from torch.nn import functional as F
 
-from bench.names import COMPILED, COPY, EAGER, Target
-from bench.workloads import Workload, faster
+from bench.workloads import NEVER_BEHIND, TWICE_EAGER, Workload, near_copy, under_autocast
 
 TEMPERATURES = {"student_temperature": 0.1, "teacher_temperature": 0.04}
 TINY = (24, 200)
@@ -67,11 +66,6 @@ def workload(plain, arrays, size, targets, **more):
     return Workload(f"{name}-{size[1]}", name, arrays, size, targets, plain=plain, tiny=TINY, **more)
 
 
-def near_copy(floor_share=1.0):
-    """`floor_share` is the floor over the least traffic of passes that must read an array again."""
-    return [Target(round(0.9 * floor_share, 2), (COPY,)), Target(1, (EAGER,))]
-
-
 def each_pass(plain, size, *vectors, floor_share=4 / 5):
     """The forward pass alone, and both passes, which read x twice."""
     forward = workload(plain, with_vectors(*vectors), size, near_copy())
@@ -84,21 +78,21 @@ def each_pass(plain, size, *vectors, floor_share=4 / 5):
 
 
 def distillation_step(plain, arrays, size, targets):
-    step = workload(plain, arrays, size, targets, options=TEMPERATURES, wrt=("student",), autocast=True)
-    return replace(step, name=f"autocast-{step.name}")
+    step = workload(plain, arrays, size, targets, options=TEMPERATURES, wrt=("student",))
+    return under_autocast(step, precision=None)
 
 
-TRAINING_WORKLOADS = [
+NORM_WORKLOADS = [
     *each_pass(layer_norm, (65536, 1024), "weight", "bias"),
     *each_pass(rms_norm, (16384, 4096), "weight"),
-    *each_pass(log_softmax, (16384, 4096)),
-    *each_pass(logsumexp, (16384, 4096), floor_share=2 / 3),
+]
+CROSS_ENTROPY_WORKLOADS = [
     workload(cross_entropy, labelled, (65536, 1000), near_copy(), wrt=("logits",)),
     workload(cross_entropy, labelled, (2048, 256000), near_copy(2 / 3), wrt=("logits",)),
 ]
-TRAINING_STEPS = [
-    distillation_step(
-        dino_loss, head_outputs((10,), (2,)), (128, 65536), [faster(2, EAGER), faster(1, COMPILED)]
-    ),
-    distillation_step(soft_cross_entropy, head_outputs(), (4096, 8192), [faster(1, EAGER, COMPILED)]),
+SOFTMAX_WORKLOADS = [
+    *each_pass(log_softmax, (16384, 4096)),
+    *each_pass(logsumexp, (16384, 4096), floor_share=2 / 3),
 ]
+DINO_STEP = distillation_step(dino_loss, head_outputs((10,), (2,)), (128, 65536), TWICE_EAGER)
+SOFT_CROSS_ENTROPY_STEP = distillation_step(soft_cross_entropy, head_outputs(), (4096, 8192), NEVER_BEHIND)

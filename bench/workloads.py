@@ -1,6 +1,6 @@
-"""The workloads that have a speed target, the most important first."""
+"""What a workload is, and those whose peers are in plain_torch and plain_cupy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,6 +11,7 @@ from bench.names import BARE, CHUNKED, COMPILED, COPY, CUPY, EAGER, GRAM, PEERS,
 from tests.table.blocks import vit_shapes
 
 TINY = (136, 200)  # ragged, and more than one tile either way
+TINY_WIDTH = 264  # rows that are too wide for the tile kernel stay so
 TRIPLET = ("anchor", "positive", "negative")
 
 
@@ -20,7 +21,7 @@ class Workload:
     function: str  # its name in cupyops, cupyops.torch, plain_cupy and plain_torch
     arrays: Callable  # (rows, width) -> {argument: tensor or list}, of torch's default device and type
     size: tuple[int, int]
-    targets: list[Target]
+    targets: Sequence[Target]
     options: dict = field(default_factory=dict)
     wrt: tuple[str, ...] = ()  # a loss is timed with these gradients
     extra_peers: dict[str, Callable] = field(default_factory=dict)  # on tensors; they return gradients too
@@ -80,8 +81,10 @@ def gate_and_up(rows, width):
     return dict(zip(("gate", "up"), randn(rows, 2 * width).chunk(2, 1), strict=True))
 
 
-def vit_parameters(count, width):
-    return {name: [randn(shape) for shape in vit_shapes(width)[:count]] for name in ("target", "online")}
+def vit_lists(**makers):
+    return lambda count, width: {
+        name: [make(shape) for shape in vit_shapes(width)[:count]] for name, make in makers.items()
+    }
 
 
 def nt_xent(rows, ratio=None, **more):
@@ -123,6 +126,11 @@ def row_losses(width):
             ("byol_loss", pairs("prediction", "target"), ("prediction",)),
         ]
     ]
+
+
+def near_copy(floor_share=1.0):
+    """`floor_share` is the floor over the least traffic of work that must read an array again."""
+    return [Target(round(0.9 * floor_share, 2), (COPY,)), MATCH_EAGER]
 
 
 NEAR_COPY, MATCH_EAGER = Target(0.95, (COPY,)), Target(1, (EAGER,))
@@ -169,7 +177,7 @@ WORKLOADS = [
     Workload(
         "ema",
         "ema_update",
-        vit_parameters,
+        vit_lists(target=randn, online=randn),
         (294, 1024),
         [NEAR_COPY, MATCH_EAGER],
         {"momentum": 0.9},
@@ -246,11 +254,15 @@ def host_step(loss, width, precision=None):
     return replace(workload, name=f"{loss}-{precision}" if precision else loss)
 
 
+def under_autocast(workload, precision="auto"):
+    """As a training step. Embeddings are float32 there as a rule, so that type comes first."""
+    changes = {"types": ("float32", "bfloat16"), "precision": precision, "autocast": True}
+    return replace(workload, name=f"autocast-{workload.name}", **changes)
+
+
 def autocast_step(loss, size, *targets):
-    precision = None if loss in ("triplet", "byol") else "auto"
-    # At the tiny size, rows that are too wide for the tile kernel must stay so.
-    workload = step(loss, size, list(targets), precision=precision, autocast=True, tiny=(TINY[0], 264))
-    return replace(workload, name=f"autocast-{workload.name}")
+    workload = step(loss, size, list(targets), tiny=(TINY[0], TINY_WIDTH))
+    return under_autocast(workload, None if loss in ("triplet", "byol") else "auto")
 
 
 def faster(ratio, *peers):
@@ -261,6 +273,9 @@ def large_and_wide(memory_ratio):
     return faster(2, EAGER), faster(0.9, COMPILED), Target(memory_ratio, (EAGER,), "peak_bytes")
 
 
+TWICE_EAGER = (faster(2, EAGER), faster(1, COMPILED))
+NEVER_BEHIND = (faster(1, EAGER), faster(1, COMPILED))
+
 # Small batches come first, because most users run them.
 AUTOCAST_WORKLOADS = [
     autocast_step("nt_xent", (256, 128), faster(1, EAGER)),
@@ -270,15 +285,17 @@ AUTOCAST_WORKLOADS = [
     autocast_step("byol", (512, 256), faster(1, EAGER)),
     autocast_step("nt_xent", (1024, 128), faster(1, EAGER)),
     autocast_step("info_nce", (1024, 768), faster(1, EAGER)),
-    autocast_step("mined", (1024, 768), faster(1, EAGER)),
-    autocast_step("multi_similarity", (1024, 512), faster(1, EAGER)),
     autocast_step("nt_xent", (4096, 128), faster(2, EAGER, COMPILED)),
     autocast_step("clip", (4096, 512), faster(2, EAGER)),
     autocast_step("nt_xent", (16384, 128), faster(2, EAGER, COMPILED)),
     autocast_step("info_nce", (16384, 1024), *large_and_wide(5)),
     autocast_step("siglip", (16384, 1152), *large_and_wide(5)),
     autocast_step("clip", (32768, 768), *large_and_wide(10)),
-    autocast_step("arcface", (1_000_000, 512), faster(2, EAGER), faster(1, COMPILED)),
+    autocast_step("arcface", (1_000_000, 512), *TWICE_EAGER),
+]
+METRIC_STEPS = [
+    autocast_step("mined", (1024, 768), faster(1, EAGER)),
+    autocast_step("multi_similarity", (1024, 512), faster(1, EAGER)),
 ]
 HOST_WORKLOADS = [
     host_step("nt_xent", 128, "highest"),
