@@ -4,7 +4,10 @@ import importlib
 import inspect
 from pathlib import Path
 
+from cupyops.torch import nn
+
 MODULES = ("cupyops", "cupyops.torch")
+SUBMODULES = {"demo", "torch", "nn", "sentence_transformers"}
 
 
 def signature(function):
@@ -18,12 +21,28 @@ def public_signatures():
             yield f"{module.__name__}.{name}{signature(getattr(module, name))}"
 
 
+def module_signatures():
+    """Of each class in cupyops.torch.nn: its constructor, and the public methods that are not torch's."""
+    for name in nn.__all__:
+        kind = getattr(nn, name)
+        yield f"{name}{signature(kind)}"
+        for method, function in inspect.getmembers(kind, inspect.isfunction):
+            if not method.startswith("_") and function.__module__.startswith("cupyops"):
+                yield f"{name}.{method}{signature(function)}"
+
+
 def test_signatures_are_as_promised():
     assert list(public_signatures()) == Path(__file__).with_name("signatures.txt").read_text().splitlines()
 
 
+def test_the_modules_signatures_are_as_promised():
+    promised = Path(__file__).parent / "modules/signatures.txt"
+    assert list(module_signatures()) == promised.read_text().splitlines()
+    assert [name for name in dir(nn) if not name.startswith("_")] == nn.__all__
+
+
 def test_nothing_else_looks_public_and_all_is_documented():
     for module in map(importlib.import_module, MODULES):
-        names = {name for name in vars(module) if not name.startswith("_")} - {"torch", "demo"}
+        names = {name for name in vars(module) if not name.startswith("_")} - SUBMODULES
         assert names == set(module.__all__)
         assert all(getattr(module, name).__doc__ for name in names)
