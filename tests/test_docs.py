@@ -83,15 +83,18 @@ def test_docstrings_are_complete(name):
     assert bool(re.search(r'\w\.?, "[^"]+", \d{4}\.$', paper)) != name.endswith(WITHOUT_A_PAPER)
 
 
-@pytest.mark.parametrize("name", [name for name, function in PUBLIC.items() if ">>>" in function.__doc__])
-def test_docstring_examples_print_what_they_say(name):
-    scope = {"cupy": cupy, "np": np, "torch": torch, "cupyops": ops}
+def run_docstring(documented, **scope):
     # The examples are written for a GPU. On the simulator, CPU tensors stand in.
-    text = PUBLIC[name].__doc__.replace('device="cuda"', f'device="{DEVICE}"')
+    text = documented.__doc__.replace('device="cuda"', f'device="{DEVICE}"')
     failed, attempted = doctest.DocTestRunner().run(
-        doctest.DocTestParser().get_doctest(text, scope, name, None, 0)
+        doctest.DocTestParser().get_doctest(text, scope, documented.__name__, None, 0)
     )
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", [name for name, function in PUBLIC.items() if ">>>" in function.__doc__])
+def test_docstring_examples_print_what_they_say(name):
+    run_docstring(PUBLIC[name], cupy=cupy, np=np, torch=torch, cupyops=ops)
 
 
 def test_sharing_docs_leaves_a_function_without_any_as_it_is():
