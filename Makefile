@@ -4,8 +4,10 @@ CUDA ?= 12
 DEMO := .venv-cuda$(CUDA)
 # The tests take their references from torch, whose PyPI build brings CUDA 13.
 TEST := .venv-test
+# The peers need torchvision, and so another torch.
+PEERS := .venv-peers
 
-.PHONY: demo test test-full test-sample lint
+.PHONY: demo test test-full test-sample test-peers lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python -m cupyops.demo $(ARGS)
@@ -18,6 +20,10 @@ test-full: $(TEST)/installed
 
 test-sample: $(TEST)/installed
 	$(TEST)/bin/pytest -n auto -m full --share 0.02 --seed $$(git rev-parse HEAD) $(ARGS)
+
+# Its install compiles no bytecode, so the first process to import a file must keep it for the others.
+test-peers: $(PEERS)/installed
+	PYTHONDONTWRITEBYTECODE= $(PEERS)/bin/pytest -n auto --dist loadfile tests/peers $(ARGS)
 
 lint: $(TEST)/installed
 	$(TEST)/bin/ruff check .
@@ -34,4 +40,10 @@ $(DEMO)/installed: pyproject.toml
 $(TEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable '.[cuda13,demo,test,lint]' 'cupy-cuda13x==14.2.*' torch==2.13.0
+	touch $@
+
+# Python 3.11's own pip cannot resolve torch's pin of cuda-toolkit. Few of the 6 GB are ever imported.
+$(PEERS)/installed: pyproject.toml
+	$(PYTHON) -m venv --upgrade-deps $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --editable '.[cuda13,peers]'
 	touch $@

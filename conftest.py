@@ -9,7 +9,10 @@ import cupysim
 
 # The workers of pytest-xdist already fill the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-pytest.register_assert_rewrite("tests.support", "tests.accuracy", "tests.table", "tests.toolchain")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.accuracy", "tests.table", "tests.toolchain", "tests.peers"
+)
+collect_ignore = ["tests/peers"]  # unless it is named: `make test-peers` has the packages that it needs
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,128 @@
+"""The two ranking losses against the classes that they derive from, on one rank."""
+
+import inspect
+
+import pytest
+import sentence_transformers
+import torch
+from sentence_transformers import util
+from sentence_transformers.sentence_transformer import losses
+
+from cupyops.torch import sentence_transformers as ours
+from tests.peers import comparison
+from tests.peers.comparison import BOUNDS, DEVICE, assert_agree, compiled, error, rounded, views
+from tests.peers.encoders import DIRECTIONS, NAMES, FromEmbeddings, columns, encoder, pair, step
+from tests.test_docs import run_docstring
+
+each_loss = pytest.mark.parametrize("name", NAMES)
+each_direction = pytest.mark.parametrize("options", DIRECTIONS.values(), ids=DIRECTIONS)
+
+
+@each_loss
+@each_direction
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_directions_and_hard_negatives(name, options, count):
+    assert_agree(*(step(loss, columns(count)) for loss in pair(name, **options)))
+
+
+@each_loss
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": 5.0, "gather_across_devices": True},
+        {"scale": 1.0, "similarity_fct": util.dot_score},
+        {"scale": 300.0, "similarity_fct": util.dot_score, **DIRECTIONS["doc_to_doc"]},  # exp would overflow
+        {"hardness_mode": "all_negatives"},
+        {"hardness_strength": 2.0},
+        {"matryoshka": True},
+        {"matryoshka": True, **DIRECTIONS["all four"]},
+    ],
+    ids=" ".join,
+)
+def test_options(name, options):
+    both = pair(name, **options)
+    assert_agree(*(step(loss, columns(3)) for loss in both))
+    with torch.no_grad():
+        assert error(*(loss(columns(3, seed=1), None) for loss in both)) < comparison.FLOAT32
+
+
+def test_mini_batches_by_tokens():
+    both = pair("CachedMultipleNegativesRankingLoss", mini_batch_num_tokens=7, show_progress_bar=True)
+    assert both[0].get_config_dict() == both[1].get_config_dict()
+    assert_agree(*(step(loss, columns(3)) for loss in both))
+
+
+@each_loss
+@pytest.mark.parametrize("mode", BOUNDS)
+@pytest.mark.parametrize("directions", ["query_to_doc", "all four"])
+def test_embeddings_follow_the_peer_eagerly_and_compiled(name, mode, directions):
+    own, theirs = map(FromEmbeddings, pair(name, **DIRECTIONS[directions]))
+    inputs = exact = {"embeddings": [*views(0), views(1)[0]]}
+    if mode == "bfloat16":
+        inputs, exact = rounded(inputs, torch.bfloat16), rounded(inputs, torch.float32)
+    got = comparison.step(own, inputs, mode != "float32")
+    assert_agree(got, comparison.step(theirs, exact), BOUNDS[mode])
+    torch.testing.assert_close(comparison.step(compiled(own), inputs, mode != "float32"), got, rtol=0, atol=0)
+
+
+@each_loss
+def test_a_whole_step_under_autocast(name):
+    """The encoder's bfloat16 products set the bound."""
+    own, theirs = pair(name, matryoshka=True)
+    assert_agree(step(own, columns(3), autocast=True), step(theirs, columns(3)), 2e-2)
+
+
+@each_loss
+def test_a_scale_that_is_set_later_counts(name):
+    both = pair(name)
+    for loss in both:
+        loss.scale = 3.0
+    assert_agree(*(step(loss, columns(2)) for loss in both))
+
+
+@each_loss
+@pytest.mark.parametrize(
+    "options",
+    [{"similarity_fct": util.euclidean_sim}, {"hardness_mode": "hard_negatives", "hardness_strength": 1.0}],
+)
+def test_refusals_name_the_option(name, options):
+    message = f"{name}: {next(iter(options))} must"
+    with pytest.raises(ValueError, match=message):
+        getattr(ours, name)(encoder(), **options)
+    loss = getattr(ours, name)(encoder())
+    for option, value in options.items():
+        setattr(loss, option, value)
+    with pytest.raises(ValueError, match=message):
+        loss(columns(2), None)
+
+
+@each_loss
+def test_one_column_is_refused(name):
+    with pytest.raises(ValueError, match=r"at least (2|two)"):
+        pair(name)[0](columns(1), None)
+
+
+@each_loss
+def test_state_dicts_load_in_both_directions(name):
+    for direction in (1, -1):
+        source, target = pair(name)[::direction]
+        for x in source.state_dict().values():
+            x.normal_(std=0.2)
+        target.load_state_dict(source.state_dict(), strict=True)
+        assert_agree(step(target, columns(2)), step(source, columns(2)))
+
+
+@each_loss
+def test_the_signature_is_the_peers_and_precision(name):
+    own, theirs = (
+        [(x.name, x.default, x.kind) for x in inspect.signature(getattr(library, name)).parameters.values()]
+        for library in (ours, losses)
+    )
+    assert own == [*theirs, ("precision", "auto", inspect.Parameter.KEYWORD_ONLY)]
+    assert issubclass(getattr(ours, name), getattr(losses, name))
+
+
+@each_loss
+def test_docstring_examples_print_what_they_say(name):
+    model = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=DEVICE)
+    run_docstring(getattr(ours, name), sentence_transformers=sentence_transformers, model=model, **vars(ours))
