@@ -110,6 +110,8 @@ def expected_with_nan(op, inputs, name):
             gradient[ROW if inputs[name].ndim else ...] = np.nan
     elif (op.name, name) == ("info_nce_loss_backward", "grad"):
         expected[1][...] = np.nan  # likewise for the weight of a key that an id leaves out
+    elif op.name == "info_nce_loss" and name != "query":
+        expected[0][...] = np.nan  # even for a query whose id leaves that row out, as in its gradient
     elif (op.name, name) == ("prelu_backward", "alpha"):
         expected[0][:, ROW] = np.nan  # as in prelu itself, whatever the sign of x
     elif op.name == "nt_xent_softmax":
@@ -130,11 +132,7 @@ def test_nan_reaches_what_depends_on_it_and_nothing_else(op, dtype, path):
         inputs[name][tuple(i % n for i, n in zip((ROW, COLUMN, COLUMN), clean.shape, strict=False))] = np.nan
         with PATHS[path]():
             results = [host(x) for x in op({name: cupy.asarray(x) for name, x in inputs.items()})]
-        expected = expected_with_nan(op, inputs, name)
-        if op.name == "info_nce_loss" and name != "query" and dtype.itemsize == 2:
-            # Tiles scale a pair after they mask it, so a query whose id leaves this row out may be NaN too.
-            expected[0][np.isnan(results[0])] = np.nan
-        op.verify(results, inputs, expected)
+        op.verify(results, inputs, expected_with_nan(op, inputs, name))
 
 
 def is_unary(op):
