@@ -11,11 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.declaration import Op
+from .._ops.declaration import Op, Task
+from .._ops.scale import KEPT, SCALE
+from . import _passes
+from ._bridge import CUPY_TYPES
 from ._cuda import on_stream
-from ._library import no_second_derivative
+from ._library import is_watched, no_second_derivative
 from ._passes import Pass
 from ._ranks import Gathering, Owner
+
+_TASKS = [Task(False, KEPT[:count]) for count in range(len(KEPT) + 1)]
 
 
 def keep(
@@ -31,15 +36,23 @@ def keep(
     ctx.set_materialize_grads(False)
 
 
-def scaled(ctx: Any, grads: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    """By name, from the incoming gradients of the loss and of what was kept."""
+def scaled(ctx: Any, grads: Sequence[Tensor | None], device: int | None = None) -> dict[str, Tensor]:
+    """By name, from the incoming gradients of the loss and of what was kept.
+
+    With a `device`, one launch there does it. torch's ops give the same bits in up to two for each gradient.
+    """
     grad, *second = grads
     if any(x is not None for x in second):
         raise no_second_derivative(ctx.name)
     if grad is None:
         return {}
-    kept = zip(ctx.owners.items(), ctx.saved_tensors, strict=True)
-    return {name: owner.receive(gradient * grad) for (name, owner), gradient in kept}
+    owners, kept = ctx.owners, ctx.saved_tensors
+    if device is not None:
+        dtypes = tuple([CUPY_TYPES[owner.dtype] for owner in owners.values()])
+        values = (*kept, *[None] * (len(KEPT) - len(kept)), dtypes, grad, None)
+        if gradients := on_stream(device, _passes.run, SCALE, _TASKS[len(kept)], values):
+            return dict(zip(owners, gradients, strict=True))
+    return {name: owners[name].receive(x * grad) for name, x in zip(owners, kept, strict=True)}
 
 
 class _Eager(torch.autograd.Function):
@@ -52,12 +65,15 @@ class _Eager(torch.autograd.Function):
         op, run, slots, values, gathering = call
         results = on_stream(run.device_index, run, slots)
         keep(ctx, op, values, gathering, run.task.wrt, results[1:])
-        ctx.differentiable = op.differentiable
+        # Gradients that return to other ranks are rounded only there.
+        ctx.differentiable, ctx.device = op.differentiable, run.device_index if gathering is None else None
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *map(scaled(ctx, grads).get, ctx.differentiable)
+        # With create_graph, torch's ops lead a second derivative back here.
+        device = None if is_watched() or torch.is_grad_enabled() else ctx.device
+        return None, *map(scaled(ctx, grads, device).get, ctx.differentiable)
 
 
 apply = super(torch.autograd.Function, _Eager).apply  # as in _binder.py

@@ -59,8 +59,8 @@ class Owner(NamedTuple):
 
     @classmethod
     def of(cls, op: Op, values: Sequence[Any], gathering: Gathering | None, name: str) -> "Owner":
-        x, sent = values[list(op.rules).index(name)], _sent(op, values)
-        if gathering is None or name not in sent or op.own_gradients:
+        x = values[list(op.rules).index(name)]
+        if gathering is None or op.own_gradients or name not in (sent := _sent(op, values)):
             return cls(x.dtype, None)
         group, rows = gathering
         return cls(x.dtype, (group, None if rows is None else rows[sent.index(name)], x.shape[0]))

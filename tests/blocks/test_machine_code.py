@@ -4,6 +4,7 @@ import cupy
 import pytest
 
 import cupyops as ops
+from cupyops._ops.scale import KEPT, SCALE
 from cupyops._runtime.dtypes import compute_type
 from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float32
@@ -20,6 +21,7 @@ STREAMING = {
     "random_mask": (False, True),
     "gather_rows": (True, True),
     "sum_ranges": (True, True),
+    "scale_gradients": (True, False),
 }
 
 
@@ -42,11 +44,17 @@ def gather(dtype):
     ops.gather_rows_backward(ops.gather_rows(table, indices, check=False), table, indices, check=False)
 
 
+def scale(dtype):
+    kept = cupy.zeros(4, compute_type(dtype))
+    SCALE.backward(kept[0], *[kept] * len(KEPT), (dtype,) * len(KEPT))
+
+
 FILES = {
     barlow: ["ops/barlow.cu"],
     ema: ["ops/ema.cu"],
     masks: ["ops/masks.cu"],
     gather: ["ops/gather.cu", "ops/scatter.cu"],
+    scale: ["ops/scale.cu"],
 }
 SAMPLE = {(barlow, bfloat16, 90), (ema, bfloat16, 80), (masks, bfloat16, 120), (gather, float32, 75)}
 

@@ -45,13 +45,36 @@ def test_wide_rows_take_three_gemms_and_one_without_gradients(loss, rows, backen
 
 
 @pytest.mark.sim
-def test_the_backward_pass_keeps_only_the_gradients_and_launches_nothing():
+def test_the_backward_pass_keeps_only_the_gradients_and_makes_one_launch():
     a, b, saved = normal(40, 16, grad=True), normal(40, 16, seed=1), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         loss = layer.info_nce_loss(a, b)
     with cupysim.trace() as trace:
         loss.backward()
-    assert not trace.launches and len(saved) == 1 and torch.equal(saved[0], a.grad)
+    assert len(trace.launches) == 1 and len(saved) == 1 and torch.equal(saved[0], a.grad)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.bfloat16, torch.float16, torch.float64, torch.float32),
+        (torch.float64, torch.float32, torch.bfloat16, torch.float16),
+    ],
+    ids=["float32", "float64"],
+)
+@pytest.mark.parametrize("unpack", [lambda x: x, lambda x: x.t().contiguous().t()], ids=["dense", "columns"])
+def test_the_one_launch_gives_the_bits_of_torchs_ops(unpack, dtypes):
+    """Four gradients, of several blocks, of a ragged size and of one element."""
+    shapes, kept = [(7, 301), (7, 301), (3, 301), (1,)], []
+    query, key, negatives, temperature = leaves = [
+        normal(*shape, seed=seed, dtype=dtype).abs().requires_grad_()
+        for seed, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))
+    ]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, unpack):
+        loss = layer.info_nce_loss(query, key, negatives=negatives, temperature=temperature)
+    factor = torch.full_like(loss, -1234.567)
+    for x, leaf, ahead in zip(torch.autograd.grad(loss, leaves, factor), leaves, kept, strict=True):
+        assert x.dtype == leaf.dtype and x.any() and torch.equal(x, (ahead * factor).to(leaf.dtype))
 
 
 @pytest.mark.sim

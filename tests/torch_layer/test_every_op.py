@@ -154,24 +154,22 @@ def test_work_goes_to_the_tensors_device_and_torchs_stream_in_torchs_memory(op):
     tensors.pop("center", None)  # torch copies it, and knows no simulated device
     where = {} if tensors else {"device": "cuda:1"}
 
-    def on_a_side_stream(work, launches):
+    def on_a_side_stream(work):
         stream = torch.cuda.Stream(1)
         with torch.cuda.stream(stream), torch.cuda.device(0), cupysim.trace() as trace:
             results = work()
             assert torch.cuda.current_device() == 0
-        assert {(launch.device, launch.stream) for launch in trace.launches} <= {(1, stream.cuda_stream)}
-        assert trace.launches or not launches
+        assert {(launch.device, launch.stream) for launch in trace.launches} == {(1, stream.cuda_stream)}
         assert trace.peak_bytes == 0
         assert trace.syncs == 0 or op.waits
-        # torch's own ops scale the gradients that were made ahead, and know no simulated device.
-        assert all(x.get_device() == 1 for x in results if trace.launches)
+        assert all(x.get_device() == 1 for x in results)
         assert cupy.cuda.get_current_stream(1).ptr == 0
         return results
 
-    results = on_a_side_stream(lambda: call(op, tensors, **where), True)
+    results = on_a_side_stream(lambda: call(op, tensors, **where))
     if is_differentiable(op):
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(on_a_side_stream, lambda: gradients(results[0], tensors), False).result()
+            pool.submit(on_a_side_stream, lambda: gradients(results[0], tensors)).result()
 
 
 @each_record(is_differentiable)
