@@ -43,6 +43,12 @@ class _Placement(NamedTuple):
 _PLACEMENT = "_cupysim_placement"  # an attribute of the storage, which keeps its Python object for life
 # While kernels are skipped, adopting each new tensor would count as the program's host time.
 _postponed: "collections.deque[weakref.ref[Tensor]]" = collections.deque(maxlen=64)
+_devices_used: set[int] = set()  # by any placement so far
+
+
+def _settle(storage: torch.UntypedStorage, placement: _Placement) -> None:
+    _devices_used.add(placement.device)
+    setattr(storage, _PLACEMENT, placement)
 
 
 def place(tensor: Tensor, device: int | None) -> Tensor:
@@ -50,7 +56,7 @@ def place(tensor: Tensor, device: int | None) -> Tensor:
     storage = tensor.untyped_storage()
     if placement := getattr(storage, _PLACEMENT, None):
         placement.release()
-    setattr(storage, _PLACEMENT, _Placement(_HOST if device is None else device))
+    _settle(storage, _Placement(_HOST if device is None else device))
     return tensor
 
 
@@ -69,7 +75,7 @@ def _adopt(tensor: Tensor) -> int:
     if placement.extent != extent and placement.device != _HOST:  # new, or resized since
         placement.release()
         release = memory.adopt(storage, *extent, placement.device)
-        setattr(storage, _PLACEMENT, _Placement(placement.device, extent, release))
+        _settle(storage, _Placement(placement.device, extent, release))
     return placement.device
 
 
@@ -90,8 +96,11 @@ def _adopt_if_possible(tensor: Tensor) -> None:
 def _get_device(tensor: Tensor) -> int:
     if not (state.skipping and _stands_in(tensor)):
         return _adopt(tensor)
+    current: int = cupy.cuda.runtime.getDevice()
+    if _devices_used <= {current}:  # a storage's Python object takes microseconds to make
+        return current
     placement = getattr(tensor.untyped_storage(), _PLACEMENT, None)
-    return int(placement.device if placement else cupy.cuda.runtime.getDevice())
+    return placement.device if placement else current
 
 
 def _data_ptr(tensor: Tensor) -> int:

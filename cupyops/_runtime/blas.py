@@ -82,18 +82,23 @@ class Gemm:
         self._order = first, second = (1, 0) if out_row_major else (0, 1)
         transposed = (int(a_row_major != out_row_major), int(b_row_major != out_row_major))
         m, n = out.shape[-2:][first], out.shape[-2:][second]
-        self._sizes = (transposed[first], transposed[second], m, n, a.shape[-1])
 
         *self._looped, batch = batch_axes(a, b, out)
         self._itemsizes = [x.dtype.itemsize for x in (a, b, out)]
-        self._matrices = [
+        matrices = [
             (_DATA_TYPES[x.dtype], leading, stride)
             for x, (_, leading), stride in zip((a, b, out), forms, batch.strides, strict=True)
         ]
         self._factors = np.array([alpha, beta], compute_type(a.dtype))  # cuBLAS reads them on the host
-        self._alpha = self._factors.ctypes.data
         compute = _COMPUTE_64F if a.dtype == FLOAT64 else _COMPUTE_32F
-        self._options = (batch.size, _COMPUTE_TF32 if a.dtype == FLOAT32 and tf32 else compute, _GEMM_DEFAULT)
+        options = batch.size, _COMPUTE_TF32 if a.dtype == FLOAT32 and tf32 else compute, _GEMM_DEFAULT
+        # cuBLAS's arguments after the handle, and after each of the three addresses.
+        self._arguments = (
+            (transposed[first], transposed[second], m, n, a.shape[-1], self._factors.ctypes.data),
+            matrices[first],
+            (*matrices[second], self._factors[1:].ctypes.data),
+            (*matrices[2], *options),
+        )
 
     def __call__(self, *addresses: int) -> None:
         """On the current device and stream."""
@@ -108,13 +113,11 @@ class Gemm:
             idle.append(handle)
 
     def _multiply(self, handle: _Handle, addresses: Sequence[int]) -> None:
-        (first, second), matrices = self._order, self._matrices
+        (first, second), (sizes, left, right, out) = self._order, self._arguments
         handle.cublas.setStream(handle.pointer, cupy.cuda.get_current_stream().ptr)
         for at in self._batches(addresses) if self._looped else [addresses]:
             handle.cublas.gemmStridedBatchedEx(
-                *(handle.pointer, *self._sizes, self._alpha),
-                *(at[first], *matrices[first], at[second], *matrices[second]),
-                *(self._alpha + self._factors.itemsize, at[2], *matrices[2], *self._options),
+                handle.pointer, *sizes, at[first], *left, at[second], *right, at[2], *out
             )
 
     def _batches(self, addresses: Sequence[int]) -> Iterator[Sequence[int]]:

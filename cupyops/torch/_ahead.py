@@ -18,20 +18,13 @@ from ._bridge import CUPY_TYPES
 from ._cuda import on_stream
 from ._library import is_watched, no_second_derivative
 from ._passes import Pass
-from ._ranks import Gathering, Owner
+from ._ranks import Gathering, Owner, owners_of
 
 _TASKS = [Task(False, KEPT[:count]) for count in range(len(KEPT) + 1)]
 
 
-def keep(
-    ctx: Any,
-    op: Op,
-    values: Sequence[Any],
-    gathering: Gathering | None,
-    wrt: Sequence[str],
-    gradients: Sequence[Tensor],
-) -> None:
-    ctx.name, ctx.owners = op.name, {name: Owner.of(op, values, gathering, name) for name in wrt}
+def keep(ctx: Any, op: Op, owners: dict[str, Owner], gradients: Sequence[Tensor]) -> None:
+    ctx.op, ctx.owners = op, owners
     ctx.save_for_backward(*gradients)
     ctx.set_materialize_grads(False)
 
@@ -43,7 +36,7 @@ def scaled(ctx: Any, grads: Sequence[Tensor | None], device: int | None = None) 
     """
     grad, *second = grads
     if any(x is not None for x in second):
-        raise no_second_derivative(ctx.name)
+        raise no_second_derivative(ctx.op.name)
     if grad is None:
         return {}
     owners, kept = ctx.owners, ctx.saved_tensors
@@ -64,16 +57,18 @@ class _Eager(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         op, run, slots, values, gathering = call
         results = on_stream(run.device_index, run, slots)
-        keep(ctx, op, values, gathering, run.task.wrt, results[1:])
-        # Gradients that return to other ranks are rounded only there.
-        ctx.differentiable, ctx.device = op.differentiable, run.device_index if gathering is None else None
+        if gathering is None:
+            owners, ctx.device = run.owners, run.device_index
+        else:  # gradients that return to other ranks are rounded only there
+            owners, ctx.device = owners_of(op, values, gathering, run.task.wrt), None
+        keep(ctx, op, owners, results[1:])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # With create_graph, torch's ops lead a second derivative back here.
         device = None if is_watched() or torch.is_grad_enabled() else ctx.device
-        return None, *map(scaled(ctx, grads, device).get, ctx.differentiable)
+        return None, *map(scaled(ctx, grads, device).get, ctx.op.differentiable)
 
 
 apply = super(torch.autograd.Function, _Eager).apply  # as in _binder.py

@@ -12,6 +12,7 @@ from ._bridge import TORCH_TYPES
 from ._call import TorchCall
 from ._cuda import on_stream
 from ._library import no_second_derivative, register, size_known_at_run_time
+from ._ranks import owners_of
 from ._schema import Inputs, Schema
 
 
@@ -140,7 +141,7 @@ class Operators:
 
     def _keep(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         (values, gathering, _), wrt, _ = self._schema.unpack_with(inputs, 0)
-        _ahead.keep(ctx, self._op, values, gathering, wrt, output[1:])
+        _ahead.keep(ctx, self._op, owners_of(self._op, values, gathering, wrt), output[1:])
 
     def _scale(self, ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         names = self._schema.ahead_names[: len(ctx.needs_input_grad)]

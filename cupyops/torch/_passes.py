@@ -17,7 +17,7 @@ from .._runtime.plan import PlanCache
 from ._bridge import TORCH_TYPES
 from ._call import TorchCall
 from ._library import is_special
-from ._ranks import Gathering, Group, Owner
+from ._ranks import Gathering, Group, owners_of
 
 _HOST_FLOATS = (float, np.floating)
 
@@ -39,6 +39,7 @@ class Pass:
         self._plan = op.plan(call, [*checked, *op.gathered_names], operands, self.task)
         self.device_index, self._device = self._plan.device, values[0].device
         self.tensors = [i for i, x in enumerate(values) if isinstance(x, Tensor)]
+        self.owners = owners_of(op, values, None, self.task.wrt if self.task.ahead else ())  # on one rank
         self._floats = [
             (i, name, op.rules[name].check) for i, (name, x) in enumerate(checked.items()) if type(x) is float
         ]
@@ -117,4 +118,5 @@ def with_ranks(task: Task, op: Op, values: Sequence[Any], gathering: Gathering |
 def return_to_owners(
     op: Op, values: Sequence[Any], gathering: Gathering, wrt: Sequence[str], gradients: list[Tensor]
 ) -> list[Tensor]:
-    return [Owner.of(op, values, gathering, name).receive(x) for name, x in zip(wrt, gradients, strict=True)]
+    owners = owners_of(op, values, gathering, wrt).values()
+    return [owner.receive(x) for owner, x in zip(owners, gradients, strict=True)]

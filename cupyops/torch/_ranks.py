@@ -57,17 +57,24 @@ class Owner(NamedTuple):
     dtype: torch.dtype
     share: tuple[str, Tensor | None, int] | None  # the last arguments of own_share
 
-    @classmethod
-    def of(cls, op: Op, values: Sequence[Any], gathering: Gathering | None, name: str) -> "Owner":
-        x = values[list(op.rules).index(name)]
-        if gathering is None or op.own_gradients or name not in (sent := _sent(op, values)):
-            return cls(x.dtype, None)
-        group, rows = gathering
-        return cls(x.dtype, (group, None if rows is None else rows[sent.index(name)], x.shape[0]))
-
     def receive(self, gradient: Tensor) -> Tensor:
         """It is rounded only after the ranks' sum."""
         return (gradient if self.share is None else own_share(gradient, *self.share)).to(self.dtype)
+
+
+def owners_of(
+    op: Op, values: Sequence[Any], gathering: Gathering | None, wrt: Sequence[str]
+) -> dict[str, Owner]:
+    named, sent = dict(zip(op.rules, values, strict=False)), _sent(op, values)
+
+    def owner(name: str) -> Owner:
+        x = named[name]
+        if gathering is None or op.own_gradients or name not in sent:
+            return Owner(x.dtype, None)
+        group, rows = gathering
+        return Owner(x.dtype, (group, None if rows is None else rows[sent.index(name)], x.shape[0]))
+
+    return {name: owner(name) for name in wrt}
 
 
 class Group(NamedTuple):
