@@ -45,7 +45,7 @@ def _update_by_address(tensors: list[Tensor], momentum: float) -> bool:
         [
             (x.get_device(), cupy_type(x.dtype), x.shape, None if x.is_contiguous() else x.stride())
             for x in tensors
-            if x.layout is strided
+            if x.layout is strided and (not x.storage_offset() or x.untyped_storage().nbytes())  # not freed
         ]
     )
     return len(described) == len(tensors) and ema.update_by_address(
@@ -65,7 +65,7 @@ _ema_update = register(
 
 def _tensors(call: TorchCall, argument: str, model: Model) -> list[Tensor]:
     if isinstance(model, torch.nn.Module):
-        return list(model.parameters())
+        return list(_sharded.parameters(model).values())
     if isinstance(model, Mapping):
         raise TypeError(call.message(argument, "be a module, a tensor or a list of tensors", "a mapping"))
     tensors = listed(call, argument, model)

@@ -32,6 +32,9 @@ def _run_at(queue: Tensor, keys: Tensor, position: Tensor) -> None:
     if call.cupy_type("position", position) not in INTEGERS.dtypes or position.numel() != 1:
         got = f"shape {tuple(position.shape)} and {position.dtype}"
         raise TypeError(call.message("position", "be an integer, or a tensor of one integer", got))
+    if torch.iinfo(position.dtype).max < len(queue) - 1:
+        needed = f"have a type that can count the queue's {len(queue)} rows"
+        raise TypeError(call.message("position", needed, position.dtype))
     rows = position.to(queue.device, torch.int64).reshape(()) + torch.arange(len(keys), device=queue.device)
     queue.index_copy_(0, rows % len(queue), keys.to(queue.dtype, copy=True))  # keys may be part of the queue
 
@@ -70,4 +73,6 @@ def enqueue(
         if group is not None:
             (keys,), _ = _distributed.gather(call, group, {"keys": keys}, 1)
         (_enqueue_at if isinstance(position, Tensor) else _enqueue)(queue, keys, position)
+    if isinstance(position, Tensor):
+        return ((position.long() + keys.shape[0]) % queue.shape[0]).to(position.dtype)
     return (position + keys.shape[0]) % queue.shape[0]

@@ -79,6 +79,13 @@ def test_the_position_of_a_queue_may_be_a_buffer(shape, compiled):
     assert (after.shape, after.dtype, after.item(), position.item()) == (shape, torch.int32, 2, 4)
 
 
+def test_a_position_of_a_narrow_type_does_not_wrap_around():
+    keys, position = normal(16, 2), torch.tensor(250, dtype=torch.uint8, device=DEVICE)
+    assert layer.enqueue(normal(255, 2), keys, position).item() == 11
+    with pytest.raises(TypeError, match=r"^enqueue: position must have a type that can count .* 300 rows"):
+        layer.enqueue(normal(300, 2), keys, position)
+
+
 def test_a_position_in_a_tensor_is_checked_before_any_write():
     queue, position = normal(6, 8), torch.tensor(0, device=DEVICE)
     for keys, at, words in (

@@ -159,6 +159,10 @@ def test_a_tensor_whose_storage_was_freed_is_refused(offset):
     for work in (lambda: layer.byol_loss(x, y), loss.backward):
         with pytest.raises(ValueError, match=r"^byol_loss: target must have memory"):
             work()
+    target = [normal(6, 8), normal(6, 8)]
+    with pytest.raises(ValueError, match=r"^ema_update: online\[1\] must have memory"):
+        layer.ema_update(target=target, online=[x, y], momentum=0.5)
+    assert torch.equal(target[0], normal(6, 8))
 
 
 @each_loss

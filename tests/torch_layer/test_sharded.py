@@ -72,10 +72,10 @@ def check_ema_under_fsdp(mesh):
         fully_shard(model[0], mesh=mesh)
         fully_shard(model, mesh=mesh)
     x = random(3, 6, seed=0).to(DEVICE)
-    for _ in range(2):
+    for source in (list(online.parameters()), online):
         with torch.no_grad():
             target(x)  # which leaves the root's parameters gathered
-        layer.ema_update(target=target, online=online, momentum=0.5)
+        layer.ema_update(target=target, online=source, momentum=0.5)
     with torch.no_grad():
         for own, other in zip(plain[0].parameters(), plain[1].parameters(), strict=True):
             own.lerp_(other, 0.75)
