@@ -1,1 +1,1 @@
-"""The four engines. In each, `plan` chooses kernels and fills their params, and `run` records a pass."""
+"""The engines: kernels that several ops share. Each chooses their variants and records their launches."""

@@ -10,6 +10,8 @@ from .._runtime.blas import tf32_allowed
 from .._runtime.call import Array, Call, Operand, Real
 from .._runtime.dtypes import FLOATS, INTEGERS, NUMBERS_AND_BOOL, TypeSet
 
+PRECISIONS = ("highest", "high", "auto")
+
 
 class Rule(NamedTuple):
     """A "scalar" is a host float or a one-element array. A "count" may vary under torch.compile."""
@@ -47,7 +49,7 @@ def _choice(literal: Any) -> Rule:
 
 def _precision(call: Call, name: str, value: Any) -> str:
     """The torch binder has decided "auto" before this, by torch's settings."""
-    chosen: str = call.choice(name, value, ("highest", "high", "auto"))
+    chosen: str = call.choice(name, value, PRECISIONS)
     return chosen if chosen != "auto" else "high" if tf32_allowed() else "highest"
 
 

@@ -15,7 +15,7 @@ from .._runtime.dtypes import compute_type
 from .._runtime.plan import HostFloat, Plan, View
 from .._runtime.tuning import TUNING
 from .arguments import NonNegative, Precision
-from .columns import host_and_device, with_dense_rows
+from .columns import typed_scalar, with_dense_rows
 from .declaration import Arguments, Op, Request, Spec
 from .two_views import (
     LARGEST_WEIGHT,
@@ -94,7 +94,7 @@ class _BarlowTwins(TwoViewLoss):
             args.eps,
             args.lambda_param * gram,
             args.lambda_param * (1 / (rows * _weight_scale(own, gram))),
-            *host_and_device(plan, request.grad, product.dtype),
+            *typed_scalar(plan, request.grad, product.dtype),
             out,
         )
 

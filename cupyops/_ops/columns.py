@@ -10,7 +10,7 @@ from .._runtime import params
 from .._runtime.dtypes import DType, promote
 from .._runtime.launch import Kernel, Launch
 from .._runtime.layout import WARP, Shape, Team, ceil_div, ceil_log2
-from .._runtime.plan import HostFloat, Plan, View
+from .._runtime.plan import HostFloat, Plan, View, host_and_device
 from .._runtime.tuning import TUNING
 
 THREADS = 256
@@ -40,7 +40,7 @@ class Columns:
         spacing_bits = ceil_log2(min(packs, most_across))
         self._team = Team(ceil_log2(THREADS) - spacing_bits, spacing_bits)
         across = ceil_div(packs, 1 << spacing_bits)
-        splits = ceil_div(wanted_blocks(plan), across * depth) if split else 1
+        splits = ceil_div(plan.hardware.wanted_blocks, across * depth) if split else 1
         fewest_rows = self._team.size * TUNING.columns_min_rows_per_thread
         self._per_split = max(ceil_div(len(self._covered), splits), fewest_rows)
         self.splits = max(ceil_div(len(self._covered), self._per_split), 1)
@@ -64,10 +64,6 @@ class Columns:
             reduce(self.plan, "sum", splits, (0,), total, tuned=True)
 
 
-def wanted_blocks(plan: Plan) -> int:
-    return plan.hardware.multiprocessors * TUNING.blocks_per_multiprocessor
-
-
 def merged_splits(plan: Plan, splits: View) -> View:
     """Their sum over the first axis."""
     if splits.shape[0] == 1:
@@ -84,10 +80,8 @@ def with_dense_rows(plan: Plan, *views: View) -> list[View]:
     ]
 
 
-def host_and_device(
-    plan: Plan, scalar: View | HostFloat, dtype: DType
-) -> tuple[HostFloat | float, View | None]:
-    """A scalar as two arguments of a kernel, which reads the second unless that is null."""
-    if isinstance(scalar, HostFloat):
-        return scalar, None
-    return 0.0, scalar if scalar.dtype == dtype else record_copy(plan, scalar, dtype)
+def typed_scalar(plan: Plan, scalar: View | HostFloat, dtype: DType) -> tuple[HostFloat | float, View | None]:
+    """`host_and_device`, for a kernel that reads only `dtype`."""
+    if isinstance(scalar, View) and scalar.dtype != dtype:
+        scalar = record_copy(plan, scalar, dtype)
+    return host_and_device(scalar)

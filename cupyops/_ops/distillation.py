@@ -13,7 +13,7 @@ from .._runtime.launch import Kernel, Launch, template
 from .._runtime.layout import PACK_BYTES, WARP, Layout, Team, axes_of, ceil_div, ceil_log2, merged, strides_of
 from .._runtime.plan import HostFloat, Plan, View
 from .arguments import Positive, Reduction, Temperature
-from .columns import host_and_device
+from .columns import typed_scalar
 from .declaration import Arguments, Op, Request, Spec
 
 _THREADS = 128
@@ -149,7 +149,7 @@ class _SoftCrossEntropy(Op):
             pairs = teacher.shape[0] * (views - self._has_views)
             temperatures = [
                 args.student_temperature.then(lambda t: 1 / t),
-                *host_and_device(plan, args.teacher_temperature, real),
+                *typed_scalar(plan, args.teacher_temperature, real),
             ]
             if not request.resumed:
                 tiles.record_terms(plan, temperatures, saved, terms, views / pairs)

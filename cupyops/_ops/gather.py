@@ -5,17 +5,17 @@ import math
 import cupy
 import numpy as np
 
-from .._engines.map import record_assign
 from .._engines.reduce import reduce
 from .._runtime import params
 from .._runtime.call import Array, Call, Operand
-from .._runtime.dtypes import FLOATS, compute_type
+from .._runtime.dtypes import FLOATS
 from .._runtime.launch import Kernel, Launch, template
 from .._runtime.layout import PACK_BYTES, Layout, ceil_div
-from .._runtime.plan import HostFloat, Plan, View
+from .._runtime.plan import Plan, View
 from .._runtime.tuning import TUNING
 from .arguments import Integers, Numbers
 from .declaration import Arguments, Op, Request, Spec
+from .rowwise import on_device
 from .scatter import keys_fit, scatter_sum
 
 _THREADS = 256
@@ -50,8 +50,7 @@ class _Gather(Op):
                 raise ValueError(
                     call.message("indices", f"be fewer than 2^64 / {rows} rows", indices.shape[-1])
                 )
-            if isinstance(grad, HostFloat):
-                grad = record_assign(plan, plan.empty((), compute_type(table.dtype)), grad)
+            grad = on_device(plan, grad, table.dtype)
             views = grad.broadcast_to(self.result(args).shape), indices, request.gradients["table"]
             scatter_sum(plan, *(x if table.ndim == 3 else x[None] for x in views))
 

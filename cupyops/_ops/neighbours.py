@@ -10,14 +10,14 @@ import cupy
 import numpy as np
 
 from .._engines import search
-from .._engines.pairs.operands import device_and_host, matrix, operand
+from .._engines.pairs.operands import matrix, operand
 from .._engines.search import RowTeams
 from .._runtime import params
 from .._runtime.call import Array, Call, Operand
 from .._runtime.dtypes import compute_type
 from .._runtime.launch import Kernel, Launch, template
 from .._runtime.layout import Team
-from .._runtime.plan import HostFloat, Plan, View
+from .._runtime.plan import HostFloat, Plan, View, host_and_device
 from .arguments import Finite, Integers, NonNegative, Precision
 from .declaration import Arguments, Op, Request, Spec
 from .pairwise import widest_tile_for
@@ -112,7 +112,7 @@ class _NeighbourLoss(Op):
         (rows, width), teams = z.shape, RowTeams(z.shape[1], z.dtype, z.dtype)
         edges = plan.empty((rows * self.sides, width), weights.dtype)
         arriving = gradient if gradient.dtype == edges.dtype else plan.empty(z.shape, edges.dtype)
-        on_device, on_host = device_and_host(grad)
+        on_host, on_device = host_and_device(grad)
         fields = {"z": matrix(z), "edges": matrix(edges)}
         launch = teams.launch(
             _FILE,

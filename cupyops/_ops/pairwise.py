@@ -7,13 +7,23 @@ from .._engines import pairs
 from .._runtime.call import Call
 from .._runtime.dtypes import DType, compute_type, product_type, promote
 from .._runtime.launch import Hardware
-from .._runtime.plan import Plan
+from .._runtime.plan import Plan, View
 from .declaration import Arguments, Function, Op, Request, Spec
 from .ranks import first_own_row
 
 
 def widest_tile_for(dtypes: Sequence[DType], precision: str, device: Hardware) -> int:
     return pairs.widest_tile(product_type(promote(dtypes), precision), device)
+
+
+def check_one_width(call: Call, arrays: dict[str, View]) -> None:
+    """Each is (rows, width), with the width of the first."""
+    first_name, first = next(iter(arrays.items()))
+    for name, x in arrays.items():
+        if x.ndim != 2:
+            raise ValueError(call.message(name, "have two axes, (rows, width)", f"shape {x.shape}"))
+        if x.shape[1] != first.shape[1]:
+            raise ValueError(call.message(name, f"have width {first.shape[1]} like {first_name}", x.shape[1]))
 
 
 class PairsLoss(Op):
@@ -55,13 +65,8 @@ class PairsLoss(Op):
 
     def check(self, call: Call, args: Arguments) -> None:
         embeddings, rows = self.arrays(args, self.differentiable), 0
-        first_name, first = next(iter(embeddings.items()))
+        check_one_width(call, embeddings)
         for name, x in embeddings.items():
-            if x.ndim != 2:
-                raise ValueError(call.message(name, "have two axes, (rows, width)", f"shape {x.shape}"))
-            if x.shape[1] != first.shape[1]:
-                needed = f"have width {first.shape[1]} like {first_name}"
-                raise ValueError(call.message(name, needed, x.shape[1]))
             rows += self.of_all_ranks(args, name).shape[0]
             if max(rows, x.shape[1]) > pairs.MAX_SIZE:
                 needed = f"keep the width, and the rows of all inputs together, within {pairs.MAX_SIZE}"

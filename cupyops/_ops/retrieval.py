@@ -11,6 +11,7 @@ from .._runtime.dtypes import INT64, compute_type, promote
 from .._runtime.plan import Plan, View
 from .arguments import Integers, Precision, Rule
 from .declaration import Arguments, Op, Request, Spec
+from .pairwise import check_one_width
 
 
 def _k(call: Call, name: str, value: Any) -> int:
@@ -23,13 +24,8 @@ Match: TypeAlias = Literal["all", "other", "same"]
 
 
 def check_rows(call: Call, **arrays: View) -> None:
-    """Each is (rows, width), with the width of the first."""
-    first_name, first = next(iter(arrays.items()))
+    check_one_width(call, arrays)
     for name, x in arrays.items():
-        if x.ndim != 2:
-            raise ValueError(call.message(name, "have two axes, (rows, width)", f"shape {x.shape}"))
-        if x.shape[1] != first.shape[1]:
-            raise ValueError(call.message(name, f"have width {first.shape[1]} like {first_name}", x.shape[1]))
         if max(x.shape) > MAX_SIZE:
             raise ValueError(call.message(name, f"have sizes of at most {MAX_SIZE}", f"shape {x.shape}"))
 

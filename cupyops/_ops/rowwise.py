@@ -15,7 +15,7 @@ Choice = Callable[[Arguments], RowOp]
 
 
 def on_device(plan: Plan, grad: View | HostFloat, dtype: DType) -> View:
-    """The incoming gradient of a result of `dtype`, as an input of the Row engine."""
+    """The incoming gradient of a result of `dtype`, as an array that a kernel can read."""
     return grad if isinstance(grad, View) else record_assign(plan, plan.empty((), compute_type(dtype)), grad)
 
 

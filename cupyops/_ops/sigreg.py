@@ -14,7 +14,7 @@ from .._runtime.launch import Kernel, template
 from .._runtime.layout import PACK_BYTES, Shape
 from .._runtime.plan import Plan, View
 from .arguments import Positive
-from .columns import Columns, host_and_device, with_dense_rows
+from .columns import Columns, typed_scalar, with_dense_rows
 from .declaration import Arguments, Op, Request, Spec
 from .ranks import grad_of_all_ranks
 
@@ -87,7 +87,7 @@ class _Passes:
             return
         slopes = plan.empty(self._projections.shape, self._real)
         self._launch_on_angles(
-            "projection_gradient", self._coefficients, *host_and_device(plan, grad, self._real), slopes
+            "projection_gradient", self._coefficients, *typed_scalar(plan, grad, self._real), slopes
         )
         unrounded = out if out.dtype == self._real else plan.empty(out.shape, self._real)
         blas.record_gemm(plan, _stacked(slopes), self._directions.mT, _stacked(unrounded))

@@ -15,7 +15,7 @@ from .._runtime.layout import PACK_BYTES, WARP, Shape, axes_of, ceil_div, merged
 from .._runtime.plan import Plan, View
 from .._runtime.tuning import TUNING
 from .arguments import Temperature
-from .columns import THREADS, Columns, host_and_device, merged_splits, wanted_blocks
+from .columns import THREADS, Columns, merged_splits, typed_scalar
 from .declaration import Arguments, Op, Request, Spec
 
 _ROWS_PER_WARP = 8
@@ -31,12 +31,12 @@ class _Rounds:
         *row_strides, column_stride = args.logits.layout.strides(shape)
         rows, items = math.prod(row_shape), PACK_BYTES // args.logits.dtype.itemsize
         self._real = compute_type(args.logits.dtype)
-        self._temperature = host_and_device(plan, args.temperature, self._real)
+        self._temperature = typed_scalar(plan, args.temperature, self._real)
         self._columns = Columns(plan, (rows, width), items)
         self._peaks = plan.empty((width,), self._real)
 
         row_blocks, steps = ceil_div(rows, THREADS // WARP * _ROWS_PER_WARP), ceil_div(width, WARP * items)
-        splits = ceil_div(wanted_blocks(plan), max(row_blocks, 1))
+        splits = ceil_div(plan.hardware.wanted_blocks, max(row_blocks, 1))
         steps_per_split = max(ceil_div(steps, splits), TUNING.sinkhorn_min_packs_per_thread)
         self._row_grid = (row_blocks, ceil_div(steps, steps_per_split))
         axes = merged(axes_of(tuple(row_shape), [row_strides]) if rows else [], 1)

@@ -10,7 +10,7 @@ from .._runtime.call import Array, Operand
 from .._runtime.dtypes import compute_type
 from .._runtime.plan import Plan, View
 from .arguments import NonNegative, Precision
-from .columns import host_and_device
+from .columns import typed_scalar
 from .declaration import Arguments, Request, Spec
 from .two_views import TOTALS, TwoViewKernels, TwoViewLoss, own_rows
 
@@ -69,7 +69,7 @@ class _VICReg(TwoViewLoss):
             "gradient",
             (centred.dtype, gram, out.dtype),
             *(views[view], views[1 - view], statistics, totals, diagonals, product),
-            *(args.lambda_param, args.nu_param, *host_and_device(plan, request.grad, product.dtype)),
+            *(args.lambda_param, args.nu_param, *typed_scalar(plan, request.grad, product.dtype)),
             out,
         )
 

@@ -1,4 +1,4 @@
-"""Argument checks. Every error that a user can cause is worded here."""
+"""The checks that arguments of many ops share, and the form of every error that a user can cause."""
 
 import math
 import numbers

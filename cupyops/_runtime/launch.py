@@ -11,6 +11,7 @@ from .diagnosis import explained
 from .dtypes import FLOAT32, DType, c_name
 from .params import layout_conditions
 from .sources import source
+from .tuning import TUNING
 
 OPTIONS = ("--std=c++17",)
 _DEFAULT_SHARED_LIMIT = 48 * 1024
@@ -22,6 +23,11 @@ class Hardware(NamedTuple):
     multiprocessors: int
     capability: tuple[int, int]
     shared_bytes: int  # the most that one block can opt in to
+
+    @property
+    def wanted_blocks(self) -> int:
+        """Work is split until there are this many."""
+        return self.multiprocessors * TUNING.blocks_per_multiprocessor
 
 
 @cache

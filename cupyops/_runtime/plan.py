@@ -85,6 +85,11 @@ class HostFloat:
         return self.then(float(factor).__mul__)
 
 
+def host_and_device(x: View | HostFloat | float | None) -> tuple[HostFloat | float, View | None]:
+    """A scalar as two arguments of a kernel, which reads the second unless that is null."""
+    return (0.0, x) if isinstance(x, View) else (x or 0.0, None)
+
+
 class _Buffer(NamedTuple):
     """A temporary, which is in use from the step `first` to the step `last`."""
 

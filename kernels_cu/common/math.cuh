@@ -17,6 +17,19 @@ __device__ __forceinline__ T not_a_number() {
 template <class T>
 constexpr T kLargest = kSame<T, float> ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
 
+template <class C>
+constexpr C kLog2E = 1.4426950408889634;
+template <class C>
+constexpr C kLn2 = 0.6931471805599453;
+
+// The largest power of two that is at most x.
+__device__ inline float binade(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7f800000u); }
+__device__ inline double binade(double x) { return bit_cast<double>(bit_cast<u64>(x) & 0x7ffull << 52); }
+
+// A product that is never fused into the addition that follows.
+__device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
 // Unlike fmax and fmin, these give NaN if either side is NaN. They take integers too.
 template <class T>
 __device__ __forceinline__ T maximum(T a, T b) {

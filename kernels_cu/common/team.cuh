@@ -34,8 +34,11 @@ struct Team {
                                                                 << int(spacing_bits);
   }
 
-  // Merges the members' values in a fixed order and gives each member the result. The whole block calls
-  // it, once. A team that spans warps needs one T of dynamic shared memory for each thread of the block.
+  __device__ i64 number_in_grid() const { return i64(blockIdx.x) * per_block() + number(); }
+
+  // Merges the members' values in a fixed order and gives each member the result. Whole warps call it.
+  // If a team spans warps, the whole block calls it, with a barrier between two calls, and it needs one T
+  // of dynamic shared memory for each thread of the block.
   template <class T, class Merge>
   __device__ T reduce(T value, Merge merge) const {
     const int reach = spacing() * size();
@@ -51,6 +54,11 @@ struct Team {
     value = values[0];
     for (int other = step; other < reach; other += step) value = merge(value, values[other]);
     return value;
+  }
+
+  template <class T>
+  __device__ T sum(T value) const {
+    return reduce(value, [](const T& a, const T& b) { return a + b; });
   }
 };
 

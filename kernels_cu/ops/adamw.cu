@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMultiArrayThreads)
   // Clipping is for gradients that explode, so squares that overflow float are summed again in double.
   const C narrow = add_squares(C(0));
   const double own = narrow <= kLargest<C> ? narrow : add_squares(0.0);
-  const double total = Team{kMultiArrayBits}.reduce(own, [](double a, double b) { return a + b; });
+  const double total = Team{kMultiArrayBits}.sum(own);
   if (threadIdx.x == 0) sums[blockIdx.x] = total;
 }
 
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(1024)
   double own = 0;
 #pragma unroll 8
   for (i64 i = threadIdx.x; i < params.count; i += blockDim.x) own += sums[i];
-  const double total = params.team.reduce(own, [](double a, double b) { return a + b; });
+  const double total = params.team.sum(own);
   if (threadIdx.x == 0) *factor = minimum(max_norm / (sqrt(total) + 1e-6), 1.0);
 }
 

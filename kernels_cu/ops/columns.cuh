@@ -24,7 +24,7 @@ __device__ __forceinline__ i64 own_column() { return i64(blockIdx.x) * kColumnTh
 template <class T>
 __device__ T block_sum(T value) {
   static_assert(kColumnThreads == 1 << 8);
-  return Team{8, 0}.reduce(value, [](const T& a, const T& b) { return a + b; });
+  return Team{8, 0}.sum(value);
 }
 
 // This thread's N columns and its share of the rows.
@@ -37,7 +37,7 @@ struct Strip {
 
   __device__ explicit Strip(const Columns& columns)
       : team(columns.team), rows(columns.rows), width(columns.width) {
-    column = (i64(blockIdx.x) * team.per_block() + team.number()) * N;
+    column = team.number_in_grid() * N;
     span = Span<N>::of(column, width);
     const i64 split = columns.first_row + blockIdx.y * columns.rows_per_split;
     begin = split + team.member();
@@ -62,7 +62,7 @@ struct Strip {
   // Stores the team's total for each column. The whole block calls it, once.
   template <class T>
   __device__ void store_sums(T* row, Values<T, N> sums) const {
-    sums = team.reduce(sums, [](const auto& a, const auto& b) { return a + b; });
+    sums = team.sum(sums);
     if (team.member() == 0) store(row, [&](int i) { return sums[i]; });
   }
 

@@ -79,7 +79,7 @@ struct Tile {
   __device__ Tile(const TileParams<Axes>& params, Student* student, Teacher* teacher, Center* center)
       : params(params) {
     const Team team = params.team;
-    const i64 position = i64(blockIdx.x) * team.per_block() + team.number();
+    const i64 position = team.number_in_grid();
     row = params.tiles.quotient(position);
     number = position - row * params.tiles.size;
     index = params.rows.unravel(row);
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kDistillationThreads, kDistillationBlocks)
       const C weight = tile.teacher_weight(e, sum.max, teacher_factor);
       totals = totals + Values<C, 2>{weight, weighted(weight, gaps[g][e.place])};
     });
-    totals = team.reduce(totals, [](const auto& a, const auto& b) { return a + b; });
+    totals = team.sum(totals);
     if (speaks_for_tile) {
       sums[(views.student + g) * tiles] = {sum.max, totals[0] - 1};
       dots[(tile.row * G + g) * tiles + tile.number] = totals[1];
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kDistillationThreads, kDistillationBlocks)
   const C teacher_factor = 1 / temperature_of(host_temperature, temperature);
   const Team team = params.team;
   const Views views = params.views;
-  const i64 number = i64(blockIdx.x) * team.per_block() + team.number(), row = params.terms.quotient(number);
+  const i64 number = team.number_in_grid(), row = params.terms.quotient(number);
   const int v = number - row * views.student;
   const i64 tiles = row < params.rows ? params.tiles : 0;
   const bool speaks_for_term = tiles > 0 && team.member() == 0;
@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kDistillationThreads, kDistillationBlocks)
       if (views.paired(v, g)) dot += weighted(weight * part.sum(), student.max - sums[v * tiles + tile].max);
       if (v == g) dot += weighted(weight, dots[(row * views.teacher + g) * tiles + tile]);
     }
-    term += team.reduce(dot, [](C a, C b) { return a + b; }) / teacher.sum() * student_factor;
+    term += team.sum(dot) / teacher.sum() * student_factor;
   }
   if (terms && speaks_for_term) terms[number] = term * term_factor;
 }

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kMaxSimThreads)
     maxsim_query_gradient(const __grid_constant__ MaxSimGradientParams params, const i32* winners,
                           const C* grad, const X* docs, Out* out) {
   const Team team = params.team;
-  const Index<3> own = params.teams.unravel(i64(blockIdx.x) * team.per_block() + team.number());
+  const Index<3> own = params.teams.unravel(team.number_in_grid());
   const i64 split = own[0], row = own[1], column = own[2] * N;
   const i64 begin = split * params.docs_per_split, end = min(begin + params.docs_per_split, params.docs);
   const i64 query = params.query_tokens.quotient(row);
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kMaxSimThreads)
     }
     add_weighted(sums, addresses, weights);
   }
-  sums = team.reduce(sums, [](const auto& a, const auto& b) { return a + b; });
+  sums = team.sum(sums);
   if (begin < end && team.member() == 0) {
     Pack<Out, N>::rounded(sums).store(out + (split * params.rows + row) * params.width + column);
   }

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMaxSimThreads)
                  const float* row_descales, const bool* row_mask, const float* doc_descales,
                  const bool* doc_mask, C* maxima, i32* winners) {
   const Team team = params.team;
-  const Index<2> own = params.teams.unravel(i64(blockIdx.x) * team.per_block() + team.number());
+  const Index<2> own = params.teams.unravel(team.number_in_grid());
   const bool inside = own[0] < params.teams.extents[0].size;
 
   Best<C> best = Best<C>::none();

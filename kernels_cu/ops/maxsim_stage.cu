@@ -3,9 +3,9 @@
 // A team takes a token. If `Scaled`, the row is divided by a power of two, its descale, which brings its
 // largest element into [1, 2) and so into float16's range.
 #include "common/indexing.cuh"
+#include "common/math.cuh"
 #include "common/pack.cuh"
 #include "ops/maxsim.cuh"
-#include "pairs/table.cuh"
 
 namespace cupyops {
 
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMaxSimThreads)
     stage_tokens(const __grid_constant__ TokenStageParams params, const X* tokens, T* rows, float* descales) {
   constexpr int N = kPackItems<T>;
   const Team team = params.team;
-  const i64 row = i64(blockIdx.x) * team.per_block() + team.number();
+  const i64 row = team.number_in_grid();
   const Index<2> own = params.tokens.unravel(row);
   const bool inside = own[0] < params.tokens.extents[0].size;
   const i64 first = team.member() * N, step = team.size() * N, end = inside ? params.pitch : 0;

@@ -27,8 +27,7 @@ struct Point {
   }
 
   // Never fused into a subtraction, so that equal rows are exactly 0 apart.
-  __device__ float operator()(float item) const { return Unit ? __fmul_rn(item, inverse_norm) : item; }
-  __device__ double operator()(double item) const { return Unit ? __dmul_rn(item, inverse_norm) : item; }
+  __device__ C operator()(C item) const { return Unit ? rounded_product(item, inverse_norm) : item; }
 };
 
 template <class X>
@@ -111,7 +110,7 @@ __global__ void __launch_bounds__(1024)
     const bool counts = params.reduction == kMean ? neighbours[row * params.sides] >= 0 : terms[row] > 0;
     sums = sums + Values<double, 2>{terms[row], double(counts)};
   }
-  sums = params.team.reduce(sums, [](const auto& a, const auto& b) { return a + b; });
+  sums = params.team.sum(sums);
   const double count = params.reduction == kSum ? 1 : fmax(sums[1], 1.0);
   if (total && threadIdx.x == 0) *total = sums[0] / count;
   const C share = 1 / count;
@@ -185,7 +184,7 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
       for (int i = 0; i < N; ++i) along = fma(u(items[i]), g[i], along);
     };
     if (own == rows.number()) rows.for_packs(add, row);
-    along = rows.team.reduce(along, [](C a, C b) { return a + b; });
+    along = rows.team.sum(along);
   }
   if (own != rows.number()) return;
   rows.for_packs(

@@ -35,7 +35,7 @@ struct Centred : RowOp<C> {
     if (count == 0) return {};
     C sum = 0;
     chunk.each([&](const Element<C>& e) { sum += e.x; });
-    const C high = sum * inverse;
+    const C high = rounded_product(sum, inverse);  // what is subtracted must be what is kept
     C c = 0, cc = 0, g = 0, gc = 0;
     chunk.each([&](const Element<C>& e) {
       const C centred = e.inside ? e.x - high : 0, weighted = e.y * e.weight;

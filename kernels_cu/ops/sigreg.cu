@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kColumnThreads)
   };
   strip.template each_row<8>(fetch,
                              [&](i64, const auto& x) { sum += double(x.first) * double(x.second[0]); });
-  const double angle = angle_step * strip.team.reduce(sum, [](double a, double b) { return a + b; });
+  const double angle = angle_step * strip.team.sum(sum);
   if (strip.team.member() == 0)
     strip.store(angles + view * strip.width, [&](int) { return angle - 2 * rint(angle / 2); });
 }
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kColumnThreads)
       power = power.times(rotation);
     }
   });
-  own = strip.team.reduce(own, [](const auto& a, const auto& b) { return a + b; });
+  own = strip.team.sum(own);
   if (strip.team.member() != 0 || !strip.span.any()) return;
   const i64 fields = 2 * params.knots - 1;
   sums += (i64(blockIdx.y) * gridDim.z + blockIdx.z) * fields * strip.width + strip.column;

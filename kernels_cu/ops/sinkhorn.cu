@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kColumnThreads)
              const C* offsets, C host_temperature, const C* device_temperature, RowSum<C>* row_sums) {
   const Team warp{5, 0};
   const i64 rows = params.columns.rows, stride = params.column_stride;
-  const i64 first = (i64(blockIdx.x) * warp.per_block() + warp.number()) * kRowsPerWarp;
+  const i64 first = warp.number_in_grid() * kRowsPerWarp;
   if (first >= rows) return;
   const C inverse = 1 / temperature_of(host_temperature, device_temperature);
   const i64 begin = blockIdx.y * params.columns_per_split;

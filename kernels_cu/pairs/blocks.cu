@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     merge_block(const __grid_constant__ MergeParams params, const Partial* partials, Partial* totals) {
   const auto& [source, splits, count, target, fresh] = params.directions[blockIdx.y];
   const Team team = params.team;
-  const i64 number = i64(blockIdx.x) * team.per_block() + team.number();
+  const i64 number = team.number_in_grid();
   const Partial partial =
       merged<Epilogue>(team, partials + source.start + number, number < count ? splits : 0, source.stride);
   if (number >= count || team.member() != 0) return;

@@ -1,6 +1,6 @@
 // From the sums of dlogits times rows to the gradients of the inputs. A team takes a row with the unit row u:
 //   g = sums + Σ dpositive v, over its partners' unit rows v, and the gradient is (g - u (u . g)) / norm.
-// u and v come from the inputs, so they are not rounded.
+// u and v come from the inputs, so they are not rounded, but for a v that must cancel a copy in the table.
 #include "common/team.cuh"
 #include "pairs/operands.cuh"
 
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)  // left to guess, ptxas ai
   constexpr int N = kPackItems<C>;
   const Table& table = params.table;
   const Team team = params.team;
-  const auto place = params.gradients.place(i64(blockIdx.x) * team.per_block() + team.number());
+  const auto place = params.gradients.place(team.number_in_grid());
   const Matrix& gradient = params.gradients.at[place.matrix];
   const int row = place.inside ? gradient.first_in_table + (place.row << int(table.interleaved)) : 0;
   const C inverse_norm = stats.at(table, stats.kInverseNorm, row);
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)  // left to guess, ptxas ai
 #pragma unroll
     for (int i = 0; i < N; ++i) along = fma(g[i], u[i], along);
   }
-  along = team.reduce(params.normalize ? along : 0, [](C a, C b) { return a + b; });
+  along = team.sum(params.normalize ? along : 0);
   // A row no longer than eps gets a zero gradient.
   const C factor = stats->gradient_factor * (inverse_norm >= 1 / kNormEps<C> ? 0 : inverse_norm);
   // Last, so that a caller who multiplies the gradient for 1 by it gets the same bits.

@@ -10,7 +10,7 @@ __device__ void put(T& item, C value) {
   item = T(value);
 }
 
-// A vector, or a scalar with stride 0. `type` is a position in TYPE_CODES of pairs/plan.py.
+// A vector, or a scalar with stride 0. `type` is a position in _TYPE_CODES of pairs/operands.py.
 struct Operand {
   i64 type, stride;
 

@@ -66,7 +66,7 @@ __global__ void find_limits(const __grid_constant__ PartnerParams params, const 
 #pragma unroll
     for (int i = 0; i < kPackItems<T>; ++i) sums = sums + Values<C, 2>{x[i] * y[i], fabs(x[i] * y[i])};
   }
-  sums = Team{5}.reduce(sums, [](const auto& a, const auto& b) { return a + b; });
+  sums = Team{5}.sum(sums);
   const C rounding = C(kSame<C, float> ? 0x1p-23 : 0x1p-52) * (8 + table.pitch / 16);
   const C descales = stats.at(table, stats.kDescale, anchor) * stats.at(table, stats.kDescale, partner);
   if (threadIdx.x % kWarp == 0)

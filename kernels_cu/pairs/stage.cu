@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kStageThreads, 4)  // left to guess, ptxas aim
   }
   const Table& table = params.table;
   const Team team = params.team;
-  const auto place = params.inputs.place(i64(blockIdx.x) * team.per_block() + team.number());
+  const auto place = params.inputs.place(team.number_in_grid());
   const Matrix input = params.inputs.at[place.matrix];
   void* const data = place.pick(input0, input1, input2);
   const i64 first = team.member() * N, step = team.size() * N, end = place.inside ? table.pitch : 0;
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kStageThreads, 4)  // left to guess, ptxas aim
     for (int i = 0; i < N; ++i) part = fma(values[i], values[i], part);
     squares += part;
   }
-  squares = team.reduce(squares, [](C a, C b) { return a + b; });
+  squares = team.sum(squares);
   // Either way squares that overflow give NaN: this row's products could be -inf, the mark of a masked pair.
   const C inverse_length = InverseNorm<C>(squares, kNormEps<C>).value;
   const C inverse_norm = params.normalize ? inverse_length : fma(C(0), squares, C(1));

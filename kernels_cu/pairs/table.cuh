@@ -98,15 +98,7 @@ struct RowStats {
 // their bound stays within the first, which leaves room for the two terms and the two descales of a pair.
 constexpr float kHalfDlogitBound = 4096, kMaxBoost = 0x1p72;
 
-// The largest power of two that is at most x.
-__device__ inline float binade(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7f800000u); }
-__device__ inline double binade(double x) { return bit_cast<double>(bit_cast<u64>(x) & 0x7ffull << 52); }
-
 template <class C>
 constexpr C kNormEps = 1e-8;
-template <class C>
-constexpr C kLog2E = 1.4426950408889634;
-template <class C>
-constexpr C kLn2 = 0.6931471805599453;
 
 }  // namespace cupyops

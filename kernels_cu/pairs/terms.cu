@@ -42,7 +42,7 @@ __device__ Positive<C> positive_of(const TermParams& params, RowStats<C> stats, 
   }
 #pragma unroll
   for (int i = 1; i < N; ++i) parts[0] += parts[i];
-  const auto sum = [&](auto part) { return team.reduce(part, [](auto a, auto b) { return a + b; }); };
+  const auto sum = [&](auto part) { return team.sum(part); };
   const C similarity = sum(parts[0]) * to_u * to_v;
   C sine = 0;
   if constexpr (Angular) {
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kTermThreads, 2)  // left to guess, ptxas aims
   const Epilogue epilogue{{}, parameters...};
   const Table& table = params.table;
   const Team team = params.team;
-  const i64 number = i64(blockIdx.x) * team.per_block() + team.number();
+  const i64 number = team.number_in_grid();
   const int index = min(number, params.rows.size() - 1ll), row = params.rows.first + index;
 
   const auto partial = merged<Epilogue>(team, partials + index, params.splits, params.rows.size());

@@ -23,6 +23,8 @@ template <class Epilogue, class Mask, class T, int Width, int Slabs, int Columns
 struct MaskedLoop {
   using Other = BackwardRow<Epilogue, OtherHasTerm>;
 
+  static_assert(Columns % 4 == 0, "the ids are read 16 bytes at a time");
+
   // The partners and the limits are the anchors', which as a rule are the own rows.
   struct alignas(8) ColumnData {
     float fields[Other::kFields][Columns];

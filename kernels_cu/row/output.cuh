@@ -112,7 +112,7 @@ struct Output<Summed<T, Folded>, C, N, U, Ragged> {
     T* part = &row->value + ((Folded ? split * params.crews : 0) + share.crew) * params.part_stride;
     if constexpr (Folded) {
       __syncthreads();  // Team's memory may have been in use
-      const C sum = team.reduce(get(0)[0], [](C a, C b) { return a + b; });
+      const C sum = team.sum(get(0)[0]);
       if (writes && team.member() == 0) *part = T(sum);
     } else {
 #pragma unroll

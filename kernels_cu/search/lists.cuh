@@ -100,7 +100,7 @@ struct List {
   __device__ int count(Bar bar, const Passes& passes) const {
     int own = 0;
     for (int i = lane(); i < head.count; i += kWarp) own += passes(bar, items[i]);
-    return lanes<kWarp>().reduce(own, [](int a, int b) { return a + b; });
+    return lanes<kWarp>().sum(own);
   }
 };
 

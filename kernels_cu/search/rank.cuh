@@ -34,7 +34,7 @@ struct Rank {
   // A sum of integers is the same in any order.
   template <int Lanes>
   __device__ void finish(const Running& own, int query, bool writes) const {
-    const int above = lanes<Lanes>().reduce(own.above, [](int a, int b) { return a + b; });
+    const int above = lanes<Lanes>().sum(own.above);
     if (writes && above) atomicAdd(ranks + query, u64(above));
   }
 };

@@ -26,7 +26,7 @@ struct RowTeam {
   i64 width, pitch;  // a copy of a row is padded with zeros to the pitch
 
   // Which team of the grid this is.
-  __device__ i64 number() const { return i64(blockIdx.x) * team.per_block() + team.number(); }
+  __device__ i64 number() const { return team.number_in_grid(); }
   __device__ bool leads() const { return team.member() == 0; }
 
   // Calls visit(column, packs...) with this member's packs of the rows, which are zero past the width.
@@ -50,7 +50,7 @@ struct RowTeam {
           total = total + part;
         },
         rows...);
-    return team.reduce(total, [](const auto& a, const auto& b) { return a + b; });
+    return team.sum(total);
   }
 
   __device__ C squares(const SourceRow& row) const {

@@ -38,7 +38,7 @@ __device__ i64 fingerprint(const RowTeam<X>& rows, const SourceRow& row) {
         }
       },
       row);
-  return rows.team.reduce(sum, [](u64 a, u64 b) { return a + b; });
+  return rows.team.sum(sum);
 }
 
 }  // namespace cupyops

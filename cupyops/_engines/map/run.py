@@ -119,11 +119,6 @@ def copied(x: cupy.ndarray, dtype: DType | None = None) -> cupy.ndarray:
     return assign(empty(x.shape, x.dtype if dtype is None else dtype), x)
 
 
-def dense(x: cupy.ndarray) -> cupy.ndarray:
-    """`x` in C order and on a 16-byte boundary: itself if it is so already."""
-    return x if Layout.of(x).is_dense else copied(x)
-
-
 def unaliased(x: cupy.ndarray, outputs: Sequence[cupy.ndarray]) -> cupy.ndarray:
     """`x`, or a copy if writing one element of an output could change another element of it."""
     for out in outputs:

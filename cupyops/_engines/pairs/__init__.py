@@ -4,8 +4,8 @@
 cores) or `blocks` (cuBLAS) makes the logits, `plan` has the launches around them, and `run` orders them.
 """
 
+from .mma import widest_tile
 from .problem import MAX_SIZE, Epilogue, Gradients, Objective, Problem
 from .run import run_pairs
-from .tiles import widest_tile
 
 __all__ = ["MAX_SIZE", "Epilogue", "Gradients", "Objective", "Problem", "run_pairs", "widest_tile"]

@@ -10,6 +10,7 @@ from ..._runtime.dtypes import FLOAT16, DType
 from ..._runtime.launch import Kernel, Launch
 from ..._runtime.layout import WARP, Team, ceil_div, ceil_log2, round_up
 from ..._runtime.plan import Plan, View
+from ..._runtime.splitting import parts
 from ..._runtime.tuning import TUNING
 from .table import (
     ALIGNMENT,
@@ -20,7 +21,6 @@ from .table import (
     Sums,
     Table,
     intersection,
-    parts,
     shifted,
     total_rows,
 )
@@ -210,12 +210,13 @@ def _cut(region: Region, table: Table) -> Iterator[Region]:
     height = items // _pitch(region)
     if mutual or table.epilogue.separable or len(columns) > TUNING.pairs_max_whole_row:
         height = max(height, math.isqrt(items))
-    row_parts = parts(rows, height)
+    row_parts = parts(rows, height, ALIGNMENT)
     for part in row_parts:
         if region.symmetric:  # only its upper blocks are made
             yield from (Region(part, other, True) for other in row_parts if other.start >= part.start)
         else:
-            yield from (Region(part, other, mutual) for other in parts(columns, items // len(row_parts[0])))
+            others = parts(columns, items // len(row_parts[0]), ALIGNMENT)
+            yield from (Region(part, other, mutual) for other in others)
 
 
 def _grid(block: Region) -> tuple[int, int]:

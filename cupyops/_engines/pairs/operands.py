@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from ..._runtime.plan import HostFloat, View
+from ..._runtime.plan import View
 
 _TYPE_CODES = (
     FLOAT16,
@@ -14,11 +14,6 @@ _TYPE_CODES = (
     FLOAT64,
     *(np.dtype(f"{s}{n}") for n in (1, 2, 4, 8) for s in "iu"),
 )
-
-
-def device_and_host(x: View | HostFloat | float | None) -> tuple[View | None, HostFloat | float]:
-    """A scalar as two arguments of a kernel, which reads the second if the first is null."""
-    return (x, 0.0) if isinstance(x, View) else (None, x or 0.0)
 
 
 def operand(x: View | None) -> dict[str, int]:

@@ -7,8 +7,8 @@ from ..._runtime import params
 from ..._runtime.dtypes import INT64, DType
 from ..._runtime.launch import Launch, template
 from ..._runtime.layout import PACK_BYTES, WARP, Team, ceil_div, ceil_log2
-from ..._runtime.plan import Plan, View
-from .operands import device_and_host, matrix, operand
+from ..._runtime.plan import Plan, View, host_and_device
+from .operands import matrix, operand
 from .problem import Gradients, Problem
 from .table import MAX_SUMS, Partials, Staged, Sums, Table, shifted
 
@@ -41,7 +41,7 @@ class Steps:
         first, self._window = self._window is None, window
         inputs, spans = self._of_window(problem.inputs, window, others=first)
         team = _team(table.params.pitch * table.dtype.itemsize // PACK_BYTES, _THREADS)
-        (scale, host_scale), (bias, host_bias) = map(device_and_host, _padded(problem.scalars, 2))
+        (host_scale, scale), (host_bias, bias) = map(host_and_device, _padded(problem.scalars, 2))
         ids = _padded(problem.ids)
         packed = params.pack(
             table=table.params,
@@ -109,7 +109,7 @@ class Steps:
         self, terms: range, ranks: int, results: Sequence[View | None], coefficients: bool, share_shifts: bool
     ) -> None:
         problem, table, team = self._problem, self._table, Team(ceil_log2(_TOTAL_THREADS))
-        grad, host_grad = device_and_host(self._gradients.incoming)
+        host_grad, grad = host_and_device(self._gradients.incoming)
         all_terms = problem.objective.sides_with_terms * sum(problem.anchors_by_rank)
         packed = params.pack(
             table=table.params,

@@ -2,10 +2,11 @@
 
 from ..._runtime.plan import Plan, View
 from .blocks import Blocks
+from .mma import widest_tile
 from .plan import Steps
 from .problem import Gradients, Problem
 from .table import Partials, arrange
-from .tiles import Tiles, padded, widest_tile
+from .tiles import Tiles, padded
 
 
 def run_pairs(

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ..._runtime.dtypes import DType, compute_type, product_type, promote
 from ..._runtime.launch import Kernel, template
-from ..._runtime.layout import PACK_BYTES, ceil_div, round_up
+from ..._runtime.layout import PACK_BYTES, round_up
 from ..._runtime.plan import HostFloat, View
+from ..._runtime.splitting import parts
 from ..._runtime.tuning import TUNING
 from .problem import Epilogue, Problem
 
@@ -187,6 +188,8 @@ def total_rows(sums: Sequence[Sums]) -> int:
 
 def arrange(problem: Problem, parameter_grads: bool) -> Table:
     objective, anchors, inputs = problem.objective, problem.anchors, problem.inputs
+    # Ids and limits are indexed by the table's rows, of which a streamed one holds only a window.
+    assert not objective.streams or (not problem.ids and problem.max_negative_gap is None)
     sizes = [x.shape[0] for x in inputs]
     starts = list(itertools.accumulate(sizes, initial=0))
     everything = range(starts[-1])
@@ -241,14 +244,7 @@ def arrange(problem: Problem, parameter_grads: bool) -> Table:
 
 
 def _windows(rows: range, sums_row_bytes: int) -> tuple[range, ...]:
-    return tuple(parts(rows, TUNING.pairs_window_bytes // sums_row_bytes)) if rows else (rows,)
-
-
-def parts(rows: range, most: int) -> list[range]:
-    """As few as can be, and of one size but for the last."""
-    count = ceil_div(len(rows), max(most // ALIGNMENT, 1) * ALIGNMENT)
-    size = round_up(ceil_div(len(rows), count), ALIGNMENT)
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+    return tuple(parts(rows, TUNING.pairs_window_bytes // sums_row_bytes, ALIGNMENT)) if rows else (rows,)
 
 
 def shifted(rows: range, by: int) -> range:

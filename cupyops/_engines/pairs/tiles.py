@@ -1,57 +1,41 @@
 """The tensor-core path: tiles of logits that never leave the chip (kernels_cu/pairs/tiles.cu)."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 from ..._runtime import params
-from ..._runtime.dtypes import DType
-from ..._runtime.launch import Hardware, Launch, template
-from ..._runtime.layout import WARP, Shape, ceil_div, round_up
+from ..._runtime.launch import Launch, template
+from ..._runtime.layout import Shape, ceil_div, round_up
 from ..._runtime.plan import Plan, View
+from ..._runtime.splitting import quickest_splits
 from ..._runtime.tuning import TUNING
+from . import mma
+from .mma import TileShape
 from .table import Direction, Partials, Staged, Sums, Table, shifted, total_rows
-
-_WARPS, _BLOCKS_PER_MULTIPROCESSOR = 4, 2
-_WIDTH_STEP, _MAX_WIDTH = 64, 256
-
-
-class _TileShape(NamedTuple):
-    slabs: int  # of 16 own rows, for each warp
-    columns: int
-
-    @property
-    def rows(self) -> int:
-        return _WARPS * 16 * self.slabs
-
-    def shared_bytes(self, table: Table, direction: Direction) -> int:
-        """The size of the Mainloop's Memory."""
-        columns, row_bytes, anchors = self.columns, 2 * table.params.pitch, not direction.own_has_term
-        fields = columns * (1 + direction.other_has_term * table.epilogue.coefficients)
-        optional = ((table.has_ids, 2), (anchors, 1), (anchors and table.has_limits, 1))
-        words = fields + sum(columns * size if present else 2 for present, size in optional)
-        return self.rows * row_bytes + 2 * round_up(columns * row_bytes + 4 * words, 128)
-
 
 # By width, and whether the mask has ids or limits: the shapes of the forward and of the backward pass.
 # They are the largest that do not spill. Two slabs halve the reads of shared memory, which would otherwise
 # set the speed.
 _SHAPES = {
-    (64, False): (_TileShape(2, 64), _TileShape(2, 64)),
-    (64, True): (_TileShape(2, 48), _TileShape(2, 32)),
-    (128, False): (_TileShape(2, 64), _TileShape(2, 48)),
-    (128, True): (_TileShape(2, 48), _TileShape(1, 64)),
+    (64, False): (TileShape(2, 64), TileShape(2, 64)),
+    (64, True): (TileShape(2, 48), TileShape(2, 32)),
+    (128, False): (TileShape(2, 64), TileShape(2, 48)),
+    (128, True): (TileShape(2, 48), TileShape(1, 64)),
 }
-_WIDE_SHAPES = (_TileShape(1, 32), _TileShape(1, 32))
-
-
-def widest_tile(dtype: DType, device: Hardware) -> int:
-    """The widest rows that this path serves if they are multiplied in `dtype`; 0 for none."""
-    return _MAX_WIDTH if dtype.itemsize == 2 and device.capability >= (8, 0) and TUNING.pairs_tiles else 0
+_WIDE_SHAPES = (TileShape(1, 32), TileShape(1, 32))
 
 
 def padded(table: Table) -> Table:
     """The table as this path wants it."""
-    return table._replace(params=table.params._replace(pitch=round_up(table.params.pitch, _WIDTH_STEP)))
+    return table._replace(params=table.params._replace(pitch=round_up(table.params.pitch, mma.WIDTH_STEP)))
+
+
+def _shared_bytes(shape: TileShape, table: Table, direction: Direction) -> int:
+    """With MaskedLoop's ColumnData, in which an array that is not needed keeps two words."""
+    columns, anchors = shape.columns, not direction.own_has_term
+    fields = columns * (1 + direction.other_has_term * table.epilogue.coefficients)
+    optional = ((table.has_ids, 2), (anchors, 1), (anchors and table.has_limits, 1))
+    words = fields + sum(columns * size if present else 2 for present, size in optional)
+    return shape.shared_bytes(table.params.pitch, 4 * words)
 
 
 class Tiles:
@@ -112,18 +96,16 @@ class Tiles:
 
     def _splits(self, direction: Direction, results: int, *, forward: bool) -> int:
         """For a launch that leaves `results` floats for each own row and split."""
-        device, shape = self._plan.hardware, self._shapes[not forward]
-        resident = device.shared_bytes // shape.shared_bytes(self._table, direction)
-        slots = device.multiprocessors * min(resident, _BLOCKS_PER_MULTIPROCESSOR)
-        blocks = ceil_div(len(direction.own), shape.rows)
+        shape = self._shapes[not forward]
+        slots = mma.resident_blocks(self._plan.hardware, _shared_bytes(shape, self._table, direction))
         tiles = ceil_div(len(direction.other), shape.columns)
-
-        def duration(splits: int) -> int:
-            waves = ceil_div(blocks * splits, slots)
-            return waves * (ceil_div(tiles, splits) + TUNING.pairs_split_cost_in_tiles)
-
-        most = min(tiles, slots, TUNING.pairs_splits_bytes // (4 * results * len(direction.own)))
-        return ceil_div(tiles, ceil_div(tiles, min(range(1, max(most, 1) + 1), key=duration)))
+        return quickest_splits(
+            tiles,
+            blocks=ceil_div(len(direction.own), shape.rows),
+            slots=slots,
+            most=min(tiles, slots, TUNING.pairs_splits_bytes // (4 * results * len(direction.own))),
+            overhead=TUNING.pairs_split_cost_in_tiles,
+        )
 
     def _launch(
         self,
@@ -139,7 +121,7 @@ class Tiles:
         if forward:
             direction = direction._replace(other_has_term=False)
         own, other, *has_terms = direction
-        shared = shape.shared_bytes(table, direction)
+        shared = _shared_bytes(shape, table, direction)
         variant = (table.mask_type, table.dtype, table.params.pitch, *shape)
         loop = template("MaskedLoop", table.epilogue_type(forward), *variant, *has_terms)
         kernel = table.epilogue_kernel(
@@ -148,7 +130,7 @@ class Tiles:
             *variant,
             *(() if forward else has_terms),
             forward=forward,
-            assumes=(f"kTileWarps == {_WARPS}", f"sizeof({loop}::Loop::Memory) == {shared}"),
+            assumes=(mma.ASSUMED_WARPS, f"sizeof({loop}::Loop::Memory) == {shared}"),
         )
         packed = params.pack(
             table=table.params,
@@ -158,6 +140,6 @@ class Tiles:
             split_stride=split_stride,
             fresh=fresh,
         )
-        launch = Launch(kernel, (ceil_div(len(own), shape.rows), splits), _WARPS * WARP, packed, shared)
+        launch = Launch(kernel, (ceil_div(len(own), shape.rows), splits), mma.THREADS, packed, shared)
         rows = staged.rows(own), staged.rows(other)
         self._plan.launch(launch, *rows, staged.stats, staged.ids, results, *table.parameters)

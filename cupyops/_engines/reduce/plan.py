@@ -76,7 +76,7 @@ class _Reduction:
         self.kept = merged([axis for axis in self.axes if axis.strides[_OUT]], 2)
         self.reduced = merged([axis for axis in self.axes if not axis.strides[_OUT]], 2)
         self.items = min(PACK_BYTES // x.dtype.itemsize, _MAX_ITEMS)
-        self.wanted_blocks = device.multiprocessors * TUNING.blocks_per_multiprocessor
+        self.wanted_blocks = device.wanted_blocks
 
     def by_slabs(self) -> ReducePlan | None:
         sizes = tuple(axis.size for axis in self.axes)

@@ -51,13 +51,6 @@ def reduce(
     return out
 
 
-def sum_to_shape(plan: Plan, x: View, out: View) -> None:
-    """The gradient `out` of an array that was broadcast to x's shape, from the gradient x."""
-    while out.ndim < x.ndim:
-        out = out[None]
-    reduce(plan, "sum", x, tuple(axis for axis in range(x.ndim) if out.shape[axis] != x.shape[axis]), out)
-
-
 def _run_general(kernel: cupy.ReductionKernel, *operands: Any, **options: Any) -> None:
     explained(kernel, *operands, **options)
 

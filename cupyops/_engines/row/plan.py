@@ -154,9 +154,8 @@ class Tiling:
             return self._with_sums("kResumed" if resumed else "kResident")
         if resumed:
             return RowPlan((self._launch("kResumed", self.chunks),))
-        wanted_blocks = self.device.multiprocessors * TUNING.blocks_per_multiprocessor
         blocks = ceil_div(self.rows * self.team.size, self._fewest_threads)
-        splits = max(min(wanted_blocks // blocks, self.chunks // TUNING.row_min_split_chunks), 1)
+        splits = max(min(self.device.wanted_blocks // blocks, self.chunks // TUNING.row_min_split_chunks), 1)
         per_split = ceil_div(self.chunks, splits)
         splits = ceil_div(self.chunks, per_split)
         if splits == 1:

@@ -8,12 +8,13 @@ from ..._runtime.blas import record_gemm
 from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import WARP, ceil_div, round_up
 from ..._runtime.plan import Plan, View
+from ..._runtime.splitting import parts, quickest_splits
 from ..._runtime.tuning import TUNING
-from ..pairs import widest_tile
-from .problem import CORPUS_STEP, Problem, Selector, parts
+from ..pairs import mma
+from .problem import CORPUS_STEP, Problem, Selector
 from .stage import Staged
 
-_TILE_WARPS, _TILE_BLOCKS_PER_MULTIPROCESSOR, _WIDTH_STEP, _TILE_COLUMNS = 4, 2, 64, 64
+_TILE_COLUMNS = 64
 _BLOCK_WARPS, _BLOCK_ALIGNMENT = 8, 8
 
 
@@ -44,14 +45,10 @@ class Path:
     def _choose_splits(self, queries: int, rows: int, blocks: int, slots: int) -> int:
         """Those that end soonest, if `blocks` thread blocks take the queries and `slots` run at once."""
         selector, steps = self._selector, ceil_div(rows, CORPUS_STEP)
-
-        def duration(splits: int) -> int:
-            waves = ceil_div(blocks * splits, slots)
-            return waves * (ceil_div(steps, splits) * CORPUS_STEP + selector.split_cost)
-
         affordable = TUNING.search_state_bytes // max(queries * selector.state_bytes, 1)
-        most = max(min(slots, rows // selector.split_cost, affordable), 1)
-        self._splits = ceil_div(steps, ceil_div(steps, min(range(1, most + 1), key=duration)))
+        most = min(slots, rows // selector.split_cost, affordable)
+        overhead = selector.split_cost / CORPUS_STEP
+        self._splits = quickest_splits(steps, blocks=blocks, slots=slots, most=most, overhead=overhead)
         return self._splits
 
     def _sweep(self, queries: Staged, window: Staged) -> tuple[dict[str, Any], int]:
@@ -83,22 +80,21 @@ class Path:
 class Tiles(Path):
     def __init__(self, plan: Plan, problem: Problem, selector: Selector) -> None:
         super().__init__(plan, problem, selector)
-        width = round_up(max(problem.width, 1), _WIDTH_STEP)
+        width = round_up(max(problem.width, 1), mma.WIDTH_STEP)
         # The largest shapes that do not spill, and that leave room for two blocks on a multiprocessor.
         slabs, columns = (selector.slabs, _TILE_COLUMNS) if width <= 128 else (1, _TILE_COLUMNS // 2)
-        self._block_queries = _TILE_WARPS * 16 * slabs
-        tile = columns * (2 * width + 8) + 8 * (columns if selector.has_ids else 2)
-        self._shared = self._block_queries * 2 * width + 2 * round_up(tile, 128)
+        shape = mma.TileShape(slabs, columns)
+        self._block_queries = shape.rows
+        self._shared = shape.shared_bytes(width, 8 * columns + 8 * (columns if selector.has_ids else 2))
         variant = (problem.dtype, width, slabs, columns)
         loop = template("SweepLoop", selector.struct, *variant)
-        assumes = (f"kTileWarps == {_TILE_WARPS}", f"sizeof({loop}::Memory) == {self._shared}")
+        assumes = (mma.ASSUMED_WARPS, f"sizeof({loop}::Memory) == {self._shared}")
         self._tile_kernel = self._kernel("tiles.cu", "sweep_tiles", *variant, assumes=assumes)
 
     def prepare(self, queries: int, rows: int) -> int:
-        device = self._plan.hardware
-        resident = min(device.shared_bytes // self._shared, _TILE_BLOCKS_PER_MULTIPROCESSOR)
+        slots = mma.resident_blocks(self._plan.hardware, self._shared)
         blocks = ceil_div(queries, self._block_queries)
-        return self._choose_splits(queries, rows, blocks, device.multiprocessors * resident)
+        return self._choose_splits(queries, rows, blocks, slots)
 
     def sweep(self, queries: Staged, window: Staged, target: Target) -> None:
         sweep, splits = self._sweep(queries, window)
@@ -109,7 +105,7 @@ class Tiles(Path):
             corpus_stride=window.rows.layout.strides(window.rows.shape)[0],
         )
         grid = (ceil_div(len(queries.place), self._block_queries), splits)
-        launch = Launch(self._tile_kernel, grid, _TILE_WARPS * WARP, packed, self._shared)
+        launch = Launch(self._tile_kernel, grid, mma.THREADS, packed, self._shared)
         self._plan.launch(launch, *queries[1:], *window[1:], *target)
 
 
@@ -118,15 +114,15 @@ class Blocks(Path):
         """Blocks are as square as the inputs allow, since thin ones slow cuBLAS down."""
         compute = self._problem.compute
         items = TUNING.search_block_bytes // compute.itemsize
-        self._height = len(parts(queries, max(math.isqrt(items), items // rows))[0])
-        self._length = len(parts(rows, items // self._height, CORPUS_STEP)[0])
+        self._height = len(parts(range(queries), max(math.isqrt(items), items // rows))[0])
+        self._length = len(parts(range(rows), items // self._height, CORPUS_STEP)[0])
         self._products = self._plan.empty((self._height, round_up(self._length, _BLOCK_ALIGNMENT)), compute)
         slots = self._plan.hardware.multiprocessors * TUNING.search_blocks_per_multiprocessor
         return self._choose_splits(queries, self._length, ceil_div(self._height, _BLOCK_WARPS), slots)
 
     def sweep(self, queries: Staged, window: Staged, target: Target) -> None:
-        for rows in parts(len(window.place), round_up(self._length, CORPUS_STEP), CORPUS_STEP):
-            for some in parts(len(queries.place), self._height):
+        for rows in parts(range(len(window.place)), round_up(self._length, CORPUS_STEP), CORPUS_STEP):
+            for some in parts(range(len(queries.place)), self._height):
                 self._block(queries.part(some), window.part(rows), target.part(some))
 
     def _block(self, queries: Staged, block: Staged, target: Target) -> None:
@@ -142,7 +138,7 @@ class Blocks(Path):
 
 
 def takes_tiles(plan: Plan, problem: Problem) -> bool:
-    return max(problem.width, 1) <= widest_tile(problem.dtype, plan.hardware)
+    return max(problem.width, 1) <= mma.widest_tile(problem.dtype, plan.hardware)
 
 
 def scores_per_turn(plan: Plan, problem: Problem) -> int:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from ..._runtime.dtypes import DType, compute_type, product_type, promote
-from ..._runtime.layout import ceil_div, round_up
 from ..._runtime.plan import View
 
 MAX_K = 1024
@@ -57,9 +56,3 @@ class Selector(NamedTuple):
     fingerprints: bool = False  # whether the corpus's ids are made from its rows
     same_ids: bool = False
     lists: ListShape = ListShape()
-
-
-def parts(count: int, most: int, step: int = 1) -> list[range]:
-    """range(count), cut evenly at multiples of `step`. The first part is the largest, and at least a step."""
-    size = round_up(ceil_div(count, ceil_div(count, max(most // step, 1) * step)), step)
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from ..._runtime.plan import Plan
+from ..._runtime.splitting import parts
 from ..._runtime.tuning import TUNING
 from .paths import Blocks, Target, Tiles, takes_tiles
-from .problem import CORPUS_STEP, Problem, Selector, parts
+from .problem import CORPUS_STEP, Problem, Selector
 from .stage import Stage, Staged
 
 
@@ -28,11 +29,11 @@ class Search:
             TUNING.search_window_bytes // self._queries.row_bytes,
             TUNING.search_state_bytes // max(selector.state_bytes, 1),
         )
-        self._chunks = parts(query.shape[0], most_queries)
+        self._chunks = parts(range(query.shape[0]), most_queries)
         self._windows = parts(
-            corpus.shape[0], TUNING.search_window_bytes // self._corpus.row_bytes, CORPUS_STEP
+            range(corpus.shape[0]), TUNING.search_window_bytes // self._corpus.row_bytes, CORPUS_STEP
         )
-        if query is corpus and len(self._chunks) == len(self._windows) == 1:
+        if query is corpus and problem.largest and len(self._chunks) == len(self._windows) == 1:
             self._queries = self._corpus  # a batch that searches itself is staged once
         self._path = (Tiles if takes_tiles(plan, problem) else Blocks)(plan, problem, selector)
         self.chunk = len(self._chunks[0])

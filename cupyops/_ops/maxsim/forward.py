@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..._engines.map import record_copy
-from ..._engines.pairs import widest_tile
+from ..._engines.pairs import mma
 from ..._engines.reduce import reduce
 from ..._runtime import params
 from ..._runtime.blas import record_gemm
@@ -11,11 +11,10 @@ from ..._runtime.dtypes import BOOL, FLOAT32, DType, compute_type, product_type,
 from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import PACK_BYTES, WARP, Team, ceil_div, ceil_log2, round_up
 from ..._runtime.plan import Plan, View
+from ..._runtime.splitting import parts
 from ..._runtime.tuning import TUNING
 from ..declaration import Arguments
 from .launches import MAX_TOKENS, THREADS, team_launch
-
-_TILE_WARPS, _WIDTH_STEP = 4, 64
 
 
 class _Tokens(NamedTuple):
@@ -41,8 +40,8 @@ def record(plan: Plan, args: Arguments, scores: View | None, winners: View | Non
     (queries, query_tokens, width), (count, tokens, _) = args.query.shape, args.docs.shape
     rows, common = queries * query_tokens, promote([args.query.dtype, args.docs.dtype])
     dtype, compute = product_type(common, args.precision), compute_type(common)
-    tiles = width <= widest_tile(dtype, plan.hardware)
-    pitch = round_up(width, _WIDTH_STEP if tiles else PACK_BYTES // dtype.itemsize)
+    tiles = width <= mma.widest_tile(dtype, plan.hardware)
+    pitch = round_up(width, mma.WIDTH_STEP if tiles else PACK_BYTES // dtype.itemsize)
     form = _Format(dtype, pitch, scaled=dtype != common)
 
     bytes_per_doc = rows * compute.itemsize + (0 if form.fits(args.docs) else tokens * pitch * dtype.itemsize)
@@ -54,18 +53,12 @@ def record(plan: Plan, args: Arguments, scores: View | None, winners: View | Non
         )
 
     query = _staged(plan, args.query, args.query_mask, form)
-    for chunk in _even_ranges(count, most):
+    for chunk in parts(range(count), most):
         docs = _staged(plan, args.docs[chunk], args.doc_mask and args.doc_mask[chunk], form)
         maxima = plan.empty((len(chunk), queries, query_tokens), compute) if scores else None
         (_on_tiles if tiles else _in_blocks)(plan, query, docs, maxima, winners[chunk] if winners else None)
         if scores and maxima:
             reduce(plan, "sum", maxima, (2,), scores.mT[chunk], tuned=True)
-
-
-def _even_ranges(count: int, most: int) -> list[range]:
-    """As few as possible, with at most `most` items each unless that is 0."""
-    step = ceil_div(count, ceil_div(count, max(most, 1)))
-    return [range(first, min(first + step, count)) for first in range(0, count, step)]
 
 
 def _staged(plan: Plan, x: View, mask: View | None, form: _Format) -> _Tokens:
@@ -98,37 +91,34 @@ def _on_tiles(plan: Plan, query: _Tokens, docs: _Tokens, maxima: View | None, wi
     slabs = 2 if pitch <= 128 else 1
     # A document starts a new tile, so short ones take the narrower tile if that saves a fifth of the work.
     columns = 32 if slabs == 1 or 5 * round_up(tokens, 32) <= 4 * round_up(tokens, 64) else 64
-    own_rows = _TILE_WARPS * 16 * slabs
-    shared = 2 * pitch * own_rows + 2 * columns * (2 * pitch + FLOAT32.itemsize)
+    tile = mma.TileShape(slabs, columns)
+    shared = tile.shared_bytes(pitch, columns * FLOAT32.itemsize)
 
-    blocks = ceil_div(rows, own_rows)
-    splits = max(plan.hardware.multiprocessors * TUNING.blocks_per_multiprocessor // blocks, 1)
+    blocks = ceil_div(rows, tile.rows)
+    splits = max(plan.hardware.wanted_blocks // blocks, 1)
     per_split = ceil_div(count, splits)
     shape = (docs.rows.dtype, pitch, slabs, columns)
     kernel = Kernel(
         ("ops/maxsim_tiles.cu",),
         template("maxsim_tiles", *shape, docs.descales is not None, winners is not None),
-        assumes=(
-            f"kTileWarps == {_TILE_WARPS}",
-            f"sizeof({template('MaxSimLoop', *shape)}::Memory) == {shared}",
-        ),
+        assumes=(mma.ASSUMED_WARPS, f"sizeof({template('MaxSimLoop', *shape)}::Memory) == {shared}"),
     )
     packed = params.pack(rows=rows, docs=count, tokens=tokens, docs_per_split=per_split)
-    launch = Launch(kernel, (blocks, ceil_div(count, per_split)), _TILE_WARPS * WARP, packed, shared)
+    launch = Launch(kernel, (blocks, ceil_div(count, per_split)), mma.THREADS, packed, shared)
     plan.launch(launch, *query, *docs, maxima, winners)
 
 
 def _block_rows(rows: int, tokens: int, compute: DType) -> int:
     """The query tokens in a block of products, which holds at least one whole document."""
     most = min(TUNING.maxsim_block_rows, TUNING.maxsim_block_bytes // (tokens * compute.itemsize))
-    return len(_even_ranges(rows, most)[0])
+    return len(parts(range(rows), most)[0])
 
 
 def _in_blocks(plan: Plan, query: _Tokens, docs: _Tokens, maxima: View | None, winners: View | None) -> None:
     left, right, compute = _matrix(docs.rows), _matrix(query.rows), compute_type(docs.rows.dtype)
     (count, tokens, _), rows = docs.rows.shape, right.shape[0]
     members = min(ceil_div(tokens, TUNING.maxsim_tokens_per_thread), THREADS // WARP)
-    for block in _even_ranges(rows, _block_rows(rows, tokens, compute)):
+    for block in parts(range(rows), _block_rows(rows, tokens, compute)):
         pitch = round_up(len(block), PACK_BYTES // compute.itemsize)  # as cuBLAS's fastest kernels need
         products = plan.empty((count * tokens, pitch), compute)
         record_gemm(plan, left, right[block].mT, products.mT[range(len(block))].mT)

@@ -7,9 +7,10 @@ import cupy
 from ..._engines.map import record_assign, record_copy
 from ..._runtime.call import Array, Call, Operand
 from ..._runtime.dtypes import BOOLS, INTEGERS, TypeSet, compute_type, promote
-from ..._runtime.plan import HostFloat, Plan
+from ..._runtime.plan import Plan
 from ..arguments import Precision, Rule
 from ..declaration import Arguments, Op, Request, Spec
+from ..rowwise import on_device
 from . import backward, forward
 from .launches import MAX_TOKENS, NO_TOKEN, TOKEN_TYPE
 
@@ -59,9 +60,8 @@ class _MaxSim(Op):
         if not request.gradients:
             return
 
-        if isinstance(grad, HostFloat):
-            grad = record_assign(plan, plan.empty((), result.dtype), grad)
-        elif grad.dtype != result.dtype:
+        grad = on_device(plan, grad, result.dtype)
+        if grad.dtype != result.dtype:
             grad = record_copy(plan, grad, result.dtype)
         grad = grad.broadcast_to(result.shape)
         if out := request.gradients.get("query"):

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._ops.arguments import PRECISIONS
 from ..._runtime.call import Call
 from .._call import TracedCall
 
@@ -16,7 +17,7 @@ def call_of(module: torch.nn.Module) -> TracedCall:
 
 
 def checked_precision(call: Call, precision: Any) -> Any:
-    return call.choice("precision", precision, ("highest", "high", "auto"))
+    return call.choice("precision", precision, PRECISIONS)
 
 
 def checked_temperature(call: Call, temperature: Any) -> Any:
