@@ -29,6 +29,13 @@ def padded(table: Table) -> Table:
     return table._replace(params=table.params._replace(pitch=round_up(table.params.pitch, mma.WIDTH_STEP)))
 
 
+def _shapes(table: Table) -> tuple[TileShape, TileShape]:
+    forward, backward = _SHAPES.get((table.params.pitch, table.has_ids or table.has_limits), _WIDE_SHAPES)
+    if table.epilogue.coefficients > 2:  # each takes registers for every column
+        backward = backward._replace(columns=min(backward.columns, 48))
+    return forward, backward
+
+
 def _shared_bytes(shape: TileShape, table: Table, direction: Direction) -> int:
     """With MaskedLoop's ColumnData, in which an array that is not needed keeps two words."""
     columns, anchors = shape.columns, not direction.own_has_term
@@ -43,8 +50,7 @@ class Tiles:
 
     def __init__(self, plan: Plan, staged: Staged) -> None:
         self._plan, self._staged, self._table = plan, staged, staged.table
-        key = (self._table.params.pitch, self._table.has_ids or self._table.has_limits)
-        self._shapes = _SHAPES.get(key, _WIDE_SHAPES)
+        self._shapes = _shapes(self._table)
         self._results: dict[Hashable, View] = {}  # which the windows share
 
     def forward(self, window: range) -> Iterator[Partials]:
