@@ -122,7 +122,8 @@ struct TopK {
   __device__ Running start(int query, bool inside, bool) const {
     const int slot = sweep.slot(query);
     if (!inside) return {{infinity<C>(), 0}, slot};
-    return {sweep.fresh ? ListHead<C>{-infinity<C>(), 0} : heads[slot], slot};
+    if (sweep.fresh) return {{-infinity<C>(), 0}, slot};  // as a ?: inside the braces it crashes NVRTC 12.9
+    return {heads[slot], slot};
   }
 
   // A score that equals the threshold loses its tie, since its row comes later.
