@@ -12,7 +12,7 @@ import cupyops as ops
 from cupyops._runtime import tuning
 from tests import accuracy
 from tests.support import FLOATS, bfloat16, float32, host, rounded, widened
-from tests.table.contrastive import FORMULAS
+from tests.table.contrastive import FORMULAS, similarities
 from tests.table.wrt import WRT
 
 PARAMETERS = ("temperature", "logit_scale", "logit_bias")
@@ -77,6 +77,15 @@ class Case(NamedTuple):
         self.verify(*self.run(wrt, grad), wrt, grad, held_to, element_slack, slack)
 
 
+def clear_gap(query, columns, targets):
+    """The `max_negative_gap` from 0.16 to 0.32 that is farthest from any pair's, so rounding decides none."""
+    s = similarities(torch.tensor(widened(query)), torch.tensor(widened(columns)), True).numpy()
+    gaps = s - s[np.arange(len(s)), targets, None]
+    gaps = np.sort(np.append(gaps[(gaps > 0.16) & (gaps < 0.32)], [0.16, 0.32]))
+    widest = np.diff(gaps).argmax()
+    return float(gaps[widest : widest + 2].mean())
+
+
 def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):
     """With `noise`, a trained model's pairs: the second view is the first plus that much noise."""
     rng = np.random.default_rng(seed)
@@ -91,7 +100,9 @@ def make(form, rows, width, dtype, temperature=0.2, noise=None, seed=0):
     labelled = {"z": np.concatenate([a, b]), "labels": np.tile(ids[:rows], 2)}
     # The later rows of `a` repeat earlier targets, so that some rows of `b` are nobody's.
     targets = np.arange(rows) % (rows - rows // 3)
-    aimed = {"key": b, "targets": targets, "negatives": d, "key_ids": ids[:rows], "max_negative_gap": 0.16}
+    aimed = {"key": b, "targets": targets, "negatives": d, "key_ids": ids[:rows]}
+    if form == "mined":
+        aimed["max_negative_gap"] = clear_gap(a, np.concatenate([b, d]), targets)
     return {
         "nt_xent": Case(ops.nt_xent_loss, {"z1": a, "z2": b, **softmax}),
         "info_nce": Case(ops.info_nce_loss, more_keys),

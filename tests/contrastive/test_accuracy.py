@@ -37,13 +37,8 @@ def test_trained_pairs(form, dtype, path, temperature):
     case = make(form, 45, 128, dtype, temperature, noise=0.1)
     with on(path):
         case.check(grad=LOSS_SCALE)
-        if form in (
-            "nt_xent",
-            "moco",
-            "retrieval",
-            "mined",
-            "arcface",
-        ):  # a mean would hide the smallest terms
+        # A mean would hide the smallest terms.
+        if form in ("nt_xent", "moco", "retrieval", "mined", "arcface"):
             case.but(reduction="none").check(())
         if form == "supcon":  # one positive each, which takes nearly all the probability
             case.but(labels=np.tile(np.arange(45), 2)).check(grad=LOSS_SCALE)

@@ -30,6 +30,15 @@ def test_classes_in_several_windows(form, dtype, path):
         case.but(reduction="none").check(grad=np.linspace(-1, 2, 53, dtype=float32))
 
 
+@each_form_type_and_path(main_types, ("arcface",), ("windowed_blocks", "windowed_tiles"))
+def test_a_last_window_of_any_length(form, dtype, path):
+    """A short one has room for more rows in a block, or needs fewer splits, than the others."""
+    case = make(form, 53, 72, dtype)
+    with on(path):
+        for classes in range(41, 132, 8):
+            case.but(weight=case.arguments["weight"][:classes], labels=np.arange(53) * 7 % classes).check()
+
+
 @arcface
 def test_angles_from_nearly_0_to_nearly_pi(form, dtype, path):
     """Past π − m the formula changes. At small angles 1 − cos² θ would lose the sine."""

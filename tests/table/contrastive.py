@@ -94,7 +94,9 @@ def margin_softmax(z, weight, labels, scale=64.0, arc_margin=0.5, cos_margin=0.0
     cosines, own, m = similarities(z, weight, True), (torch.arange(len(z)), labels.long()), arc_margin
     lowered = cosines[own]
     if m:
-        angles = lowered.acos()
+        chords = (rows.normalize(z) - rows.normalize(weight)[own[1]]).norm(dim=1)
+        # acos loses the digits of a small angle.
+        angles = torch.where(lowered > 0.5, 2 * (chords / 2).asin(), lowered.acos())
         lowered = torch.where(angles > math.pi - m, lowered - m * math.sin(m), (angles + m).cos())
     logits = scale * cosines.index_put(own, lowered - cos_margin)
     return zero_if_empty(cross_entropy(logits, own[1], "none"), reduction)

@@ -207,8 +207,10 @@ def _cut(region: Region, table: Table) -> Iterator[Region]:
     """Blocks of whole rows where that saves a GEMM. Else near squares, since thin ones slow cuBLAS down."""
     rows, columns, mutual = region
     items = TUNING.pairs_block_bytes // table.compute.itemsize
-    height = items // _pitch(region)
-    if mutual or table.epilogue.separable or len(columns) > TUNING.pairs_max_whole_row:
+    # Totals and sums carry over by runs of rows, so a short last window must cut the rows as the first does.
+    widest = len(table.windows[0] if table.streamed else columns)
+    height = items // round_up(widest, ALIGNMENT)
+    if mutual or table.epilogue.separable or widest > TUNING.pairs_max_whole_row:
         height = max(height, math.isqrt(items))
     row_parts = parts(rows, height, ALIGNMENT)
     for part in row_parts:
