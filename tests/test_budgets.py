@@ -11,7 +11,7 @@ from tests.search import cases as search
 from tests.selection import full
 from tests.support import bfloat16, float32
 
-each_seed = pytest.mark.parametrize("seed", [0, *map(full, range(1, 40))])
+each_seed = pytest.mark.parametrize("seed", [0, *map(full, range(1, 100))])
 each_path = pytest.mark.parametrize(("tiles", "dtype"), [(False, float32), (True, bfloat16)], ids=str)
 
 
