@@ -27,8 +27,9 @@ def log_softmax(x, axis=-1):
     """The sum's largest term stays apart, since even float64 would lose the others of a confident row."""
     if x.numel() == 0:
         return x
-    x = x - x.gather(axis, top := x.argmax(axis, keepdim=True))
-    return x - x.exp().scatter(axis, top, 0).sum(axis, keepdim=True).log1p()
+    # Autograd through the shift would add a whole row's rounding to the largest element's gradient.
+    x = x - x.gather(axis, top := x.argmax(axis, keepdim=True)).detach()
+    return x - x.exp().scatter(axis, top, x.gather(axis, top).expm1()).sum(axis, keepdim=True).log1p()
 
 
 def logsumexp(x, axis=-1, keepdims=False):
@@ -48,7 +49,8 @@ def cross_entropy(logits, labels, label_smoothing=0.0, ignore_index=-100, reduct
 def soft_cross_entropy(
     student, teacher, center=0.0, student_temperature=0.1, teacher_temperature=0.04, reduction="mean"
 ):
-    targets = torch.softmax((teacher - center) / teacher_temperature, -1)
+    # torch.softmax adds in sequence, and is 2e-14 off on a row of 256,000.
+    targets = log_softmax((teacher - center) / teacher_temperature).exp()
     return reduced(-(targets * log_softmax(student / student_temperature)).sum(-1), reduction)
 
 
