@@ -55,21 +55,28 @@ def install(
     from . import native, seam
     from .driver import Driver
     from .runtime import Runtime
+    from .tensor_map import serve_tensor_maps
 
     native.machine.set_error_types(KernelFault, runtime.check_status)
     seam.redirect(runtime, Runtime(card))
     seam.redirect(driver, Driver(card))
 
     import cupy.cuda.thrust
-    from cupy_backends.cuda.libs import cublas
+    from cupy_backends.cuda.libs import cublas, nvrtc
 
     from .cublas import Cublas
 
     seam.replace_attributes(cublas, Cublas())
     seam.replace_attributes(cupy.cuda.thrust, None)  # sorting is precompiled machine code
+    # Only the PTX is wanted, also where a kernel names its own target.
+    compile_program = nvrtc.compileProgram
+    nvrtc.compileProgram = lambda program, options: compile_program(
+        program, [each.replace("-arch=sm_", "-arch=compute_") for each in options]
+    )
     cupy.cuda.set_allocator(None)  # the pool would round sizes up and reuse blocks, hiding overruns
     _card = card
     when_imported("torch", _bridge_torch)
+    when_imported("cuda.bindings.driver", lambda: serve_tensor_maps(card))
 
 
 def _bridge_torch() -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 from pathlib import Path
 
 from cupy_backends.cuda.api import driver
@@ -30,6 +31,11 @@ class Driver:
         return self.moduleLoadData(Path(path).read_bytes())
 
     def moduleLoadData(self, image: bytes) -> int:
+        target = re.search(rb"^\.target sm_(\d+)a", image, re.MULTILINE)
+        if target and int(target[1]) != self._card.model.architecture:
+            raise KernelFault(
+                f"a card would refuse code for sm_{int(target[1])}a on capability {self._card.capability}"
+            )
         handle = next(self._handles)
         self._modules[handle] = LoadedModule(image, self.ctxGetDevice())
         return handle

@@ -65,7 +65,7 @@ class LoadedModule:
         code[:, 0] += native.ORIGIN
         constants = [
             (self.address_of(value) if isinstance(value, str) else value, row)
-            for value, row in translation.constants.items()
+            for row, value in translation.constants.items()
         ]
         return native.Kernel(
             name=name.encode(),

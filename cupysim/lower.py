@@ -7,26 +7,32 @@ in `_SPECIAL` at the end.
 import re
 from collections.abc import Callable
 
-from . import native, ptx
+from . import hopper, native, ptx
 from .decode import decode, decode_memory, handler, unsupported
 from .errors import PtxError
 from .flow import Block
 from .names import Meaning, Register, Resolver, Symbol
 from .program import Translation
-from .ptx import TYPE_BITS, Function, Scope, Statement, split_list
+from .ptx import TYPE_BITS, Function, Scope, Statement, expect, split_list
 
 MAX_CALL_DEPTH = 8
 MAX_STATEMENTS = 1 << 20
 
 _MMA = re.compile(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
 _CARRYING = re.compile(r"(addc?|subc?|madc?)(?:\.(lo|hi))?(?:\.cc)?\.([us](?:32|64))")
-_LDMATRIX = re.compile(
-    r"ldmatrix\.sync\.aligned(?=.*\.m8n8)(?=.*\.x([124]))(?:\.(?:m8n8|x\d|trans|shared(?:::cta)?))+\.b16"
+_MATRICES = re.compile(
+    r"(?:ld|st)matrix\.sync\.aligned(?=.*\.m8n8)(?=.*\.x([124]))"
+    r"(?:\.(?:m8n8|x\d|trans|shared(?:::cta)?))+\.b16"
 )
 # Instructions that wait for other threads. A guard on one becomes a branch around it.
 _COLLECTIVE = {"bar", "barrier", "shfl", "vote", "match", "redux", "ldmatrix", "mma", "call", "brx"}
-# Instructions that sm_75 lacks, of those that the machine has. NVRTC leaves this check to the driver.
-_FROM_SM_80 = re.compile(r"cp\.async|mma|redux|(?!cvt|mov).*\.bf16|cvt.*\.b?f16x2|m(in|ax).*\.(NaN|f16)")
+_COLLECTIVE |= {"elect", "stmatrix", "wgmma", "setmaxnreg"}
+# Instructions that older cards lack, of those that the machine has. NVRTC leaves this check to the driver.
+_FROM = {
+    80: re.compile(r"cp\.async|mma|mbarrier|redux|(?!cvt|mov).*\.bf16|cvt.*\.b?f16x2|m(in|ax).*\.(NaN|f16)"),
+    90: re.compile(r"cp\.async\.bulk|mbarrier.*(try_wait|expect_tx)|fence\.proxy\.async|elect|stmatrix"),
+}
+_HOPPER_ONLY = ("wgmma", "setmaxnreg")
 
 
 def lower(module: ptx.Module, name: str) -> Translation:
@@ -57,6 +63,8 @@ class _Lowering(Resolver):
         }
         self._inline(function, arguments)
         self.emit(handler("exit"), [])
+        if self.wgmma_registers:
+            hopper.watch_registers(self)
         return self.assemble(function)
 
     def _inline(self, function: Function, arguments: dict[str, Meaning]) -> None:
@@ -101,8 +109,11 @@ class _Lowering(Resolver):
         self.statements += 1
         if self.statements > MAX_STATEMENTS:
             raise PtxError("the kernel is too long")
-        if self.module.architecture < 80 and _FROM_SM_80.match(head):
-            raise PtxError(f"a card would refuse {head}, which needs sm_80")
+        for architecture, pattern in _FROM.items():
+            if self.module.architecture < architecture and pattern.match(head):
+                raise PtxError(f"a card would refuse {head}, which needs sm_{architecture}")
+        if head.startswith(_HOPPER_ONLY) and self.module.target != "90a":
+            raise PtxError(f"a card would refuse {head}, which needs sm_90a")
         self.guard = 0
         if guard:
             self.guard = self.register(guard.lstrip("!")).row * (-1 if guard[0] == "!" else 1)
@@ -129,12 +140,12 @@ class _Lowering(Resolver):
 
     def _with_predicate(self, head: str, operands: list[str]) -> None:
         """For a result written `d` or `d|p`."""
-        result, _, predicate = _expect(operands, 3, 5)[0].partition("|")
+        result, _, predicate = expect(operands, 2, 3, 5)[0].partition("|")
         rows = [self.register(name.strip()).row for name in (result, predicate or "_")]
         self.emit(decode(head), rows + [self.value(operand) for operand in operands[1:]])
 
     def _setp(self, head: str, operands: list[str]) -> None:
-        first, _, second = _expect(operands, 3, 4)[0].partition("|")
+        first, _, second = expect(operands, 3, 4)[0].partition("|")
         words = head.split(".")
         logic = next((word for word in words if word in ("and", "or", "xor")), None)
         if not second and not logic:
@@ -156,11 +167,11 @@ class _Lowering(Resolver):
         self.extend(self.register(operands[0]), decode(head).type)
 
     def _mov(self, head: str, operands: list[str]) -> None:
-        result, source = _expect(operands, 2)
+        result, source = expect(operands, 2)
         packing = source.startswith("{")
         if not packing and not result.startswith("{"):
             return self._plain(head, operands)
-        parts = _expect(split_list(source if packing else result), 1, 2, 4)
+        parts = expect(split_list(source if packing else result), 1, 2, 4)
         bits = TYPE_BITS[decode(head).type] // len(parts)
         if bits == 64:
             return self._plain(head, [parts[0], source] if not packing else [result, parts[0]])
@@ -175,7 +186,7 @@ class _Lowering(Resolver):
                 self.emit(handler("mov_u32"), [row, self.value(part)])
 
     def _cvta(self, head: str, operands: list[str]) -> None:
-        result, source = _expect(operands, 2)
+        result, source = expect(operands, 2)
         space, type, _, modifiers = decode_memory(head)
         if type != "u64" or space == "generic" or modifiers not in ((), ("to",)):
             raise unsupported(head)
@@ -194,7 +205,7 @@ class _Lowering(Resolver):
         if not (match := _CARRYING.fullmatch(head)):
             raise unsupported(head)
         opcode, part, type = match.groups()
-        result, *sources = _expect(operands, 4 if opcode.startswith("mad") else 3)
+        result, *sources = expect(operands, 4 if opcode.startswith("mad") else 3)
         rows = [self.value(source) for source in sources]
         if opcode.startswith("mad"):
             rows = [self.compute(f"mul_{part}_{type}", *rows[:2]), rows[2]]
@@ -210,9 +221,9 @@ class _Lowering(Resolver):
         if not type or modifiers or vector * TYPE_BITS[type] > 256:
             raise unsupported(head)
         loading, bits = head.startswith("ld"), TYPE_BITS[type]
-        first, second = _expect(operands, 3 if "cache_hint" in head else 2)[:2]
+        first, second = expect(operands, 3 if "cache_hint" in head else 2)[:2]
         address, values = (second, first) if loading else (first, second)
-        names = _expect(split_list(values), vector)
+        names = expect(split_list(values), vector)
         rows = [self.register(name).row if loading else self.value(name, type) for name in names]
         if bits == 64:
             rows = [row + half for row in rows for half in (0, 1)]
@@ -233,16 +244,20 @@ class _Lowering(Resolver):
         form = handler("_".join(["atom", *modifiers, type]), head)._replace(type=type)
         if head.startswith("red"):
             operands = ["_", *operands]
-        result, address, *values = _expect(operands, 4 if "cas" in modifiers else 3)
+        result, address, *values = expect(operands, 4 if "cas" in modifiers else 3)
         base, offset, space, _ = self.address(address, space, TYPE_BITS[type] // 8)
         self.emit(
             form, [base, self.register(result).row, *(self.value(v, type) for v in values)], offset, space
         )
 
     def _copy_async(self, head: str, operands: list[str]) -> None:
+        if head.startswith("cp.async.bulk"):
+            return hopper.bulk_copy(self, head, operands)
+        if head.startswith("cp.async.mbarrier"):
+            return hopper.arrive_after_copies(self, head, operands)
         if not re.match(r"cp\.async\.c[ag]\.shared(::cta)?\.global(\.L2::\d+B)?$", head):
             return self._without_result(head, operands)
-        target, source, size_text, *limit = _expect(operands, 3, 4)
+        target, source, size_text, *limit = expect(operands, 3, 4)
         size = ptx.parse_number(size_text, "u32")
         if size not in ((16,) if ".cg" in head else (4, 8, 16)):
             raise PtxError(f"{head} cannot copy {size} bytes")
@@ -254,20 +269,21 @@ class _Lowering(Resolver):
             length = self.compute("selp_u32", self.constant(0), self.constant(size), length)
         self.emit(handler("cp_async"), [base, source_row, length], offset, width=size)
 
-    def _ldmatrix(self, head: str, operands: list[str]) -> None:
-        if not (match := _LDMATRIX.fullmatch(head)):
+    def _matrices(self, head: str, operands: list[str]) -> None:
+        if not (match := _MATRICES.fullmatch(head)):
             raise unsupported(head)
-        results, address = _expect(operands, 2)
-        rows = [self.register(name).row for name in _expect(split_list(results), int(match[1]))]
+        loading = head.startswith("ld")
+        matrices, address = expect(operands, 2)[:: 1 if loading else -1]
+        rows = [self.register(name).row for name in expect(split_list(matrices), int(match[1]))]
         base, offset, space, _ = self.address(address, "shared" if ".shared" in head else "generic", 16)
-        form = handler("ldmatrix")._replace(flags=native.TRANS if ".trans" in head else 0)
+        form = handler(head.partition(".")[0])._replace(flags=native.TRANS if ".trans" in head else 0)
         self.emit(form, [base, *rows], offset, space, len(rows))
 
     def _mma(self, head: str, operands: list[str]) -> None:
         if not (match := _MMA.fullmatch(head)):
             raise unsupported(head)
         d, a, b, c = (
-            _expect(split_list(v), n) for v, n in zip(_expect(operands, 4), (4, 4, 2, 4), strict=True)
+            expect(split_list(v), n) for v, n in zip(expect(operands, 4), (4, 4, 2, 4), strict=True)
         )
         rows = [self.register(name).row for name in d] + [self.value(name, "f32") for name in a + b + c]
         self.emit(handler("mma_m16n8k16")._replace(type=match[1]), rows)
@@ -275,18 +291,19 @@ class _Lowering(Resolver):
     def _barrier(self, head: str, operands: list[str]) -> None:
         head = ".".join(["bar", *(word for word in head.split(".")[1:] if word not in ("cta", "aligned"))])
         self.has_barrier |= head != "bar.warp.sync"
-        if head == "bar.sync" and len(operands) == 2:
-            raise unsupported("bar.sync with a thread count")
+        if head in ("bar.sync", "bar.arrive") and len(operands) == 2:
+            self.asynchronous = True
+            head += ".named"
         (self._plain if ".red" in head else self._without_result)(head, operands)
 
-    def _fence(self, head: str, operands: list[str]) -> None:
-        """Nothing to do: every write is visible at once, and a fence orders no threads by itself."""
+    def _prefetch(self, head: str, operands: list[str]) -> None:
+        """Nothing to do: there are no caches."""
 
     def _bra(self, head: str, operands: list[str]) -> None:
-        self.branch(self.label(*_expect(operands, 1)))
+        self.branch(self.label(*expect(operands, 1)))
 
     def _brx(self, head: str, operands: list[str]) -> None:
-        index, table = _expect(operands, 2)
+        index, table = expect(operands, 2)
         if not isinstance(labels := self.names.get(table), list):
             raise PtxError(f"{table!r} is not a list of branch targets")
         matches = self.new_rows()
@@ -298,18 +315,18 @@ class _Lowering(Resolver):
         self.emit(handler("trap"), [])
 
     def _ret(self, head: str, operands: list[str]) -> None:
-        _expect(operands, 0)
+        expect(operands, 0)
         self.branch(self.returns[-1])
 
     def _call(self, head: str, operands: list[str]) -> None:
         results = split_list(operands.pop(0)) if operands and operands[0].startswith("(") else []
-        name, *arguments = _expect(operands, 1, 2, 3)
+        name, *arguments = expect(operands, 1, 2, 3)
         if name == "__assertfail":
             return self.emit(handler("trap"), [])
         if not (function := self.module.functions.get(name)) or function.is_kernel:
             raise PtxError(f"cupysim lacks calls to {name}, which the module does not define")
         formals = function.results + function.parameters
-        actuals = _expect(results + split_list("".join(arguments)), len(formals))
+        actuals = expect(results + split_list("".join(arguments)), len(formals))
         bound: dict[str, Meaning] = {}
         for formal, actual in zip(formals, actuals, strict=True):
             if not (symbol := self.symbol(actual)):
@@ -318,25 +335,23 @@ class _Lowering(Resolver):
         self._inline(function, bound)
 
 
-def _expect(operands: list[str], *counts: int) -> list[str]:
-    if len(operands) not in counts:
-        raise PtxError("wrong number of operands")
-    return operands
-
-
 _SPECIAL: dict[str, Callable[[_Lowering, str, list[str]], None]] = {
     **dict.fromkeys(("add", "addc", "sub", "subc", "mad", "madc"), _Lowering._carrying),
     **dict.fromkeys(("ld", "ldu", "st"), _Lowering._load_or_store),
     **dict.fromkeys(("atom", "red"), _Lowering._atomic),
-    **dict.fromkeys(("shfl", "match"), _Lowering._with_predicate),
+    **dict.fromkeys(("shfl", "match", "elect"), _Lowering._with_predicate),
     **dict.fromkeys(("bar", "barrier"), _Lowering._barrier),
-    **dict.fromkeys(("membar", "fence"), _Lowering._fence),
+    **dict.fromkeys(("membar", "fence"), hopper.fence),
+    **dict.fromkeys(("ldmatrix", "stmatrix"), _Lowering._matrices),
+    "mbarrier": hopper.mbarrier,
+    "wgmma": hopper.wgmma,
+    "setmaxnreg": hopper.set_registers,
+    "prefetch": _Lowering._prefetch,
     "setp": _Lowering._setp,
     "cvt": _Lowering._cvt,
     "cvta": _Lowering._cvta,
     "mov": _Lowering._mov,
     "cp": _Lowering._copy_async,
-    "ldmatrix": _Lowering._ldmatrix,
     "mma": _Lowering._mma,
     "bra": _Lowering._bra,
     "brx": _Lowering._brx,

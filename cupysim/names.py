@@ -7,7 +7,7 @@ from . import native, ptx
 from .decode import handler
 from .errors import PtxError
 from .flow import Block
-from .program import SINK, Program
+from .program import DYNAMIC_SHARED, SINK, Program
 from .ptx import TYPE_BITS, Statement, split_list
 
 _REGISTERS = re.compile(r"\.(\w+)\s+(.+)", re.DOTALL)
@@ -91,7 +91,7 @@ class Resolver(Program):
         if name not in self.module_symbols and (variable := self.module.variables.get(name)):
             address: int | str = name
             if variable.space == "shared":
-                address = self.shared.place(variable) if variable.size else native.DYNAMIC_SHARED_START
+                address = self.shared.place(variable) if variable.size else DYNAMIC_SHARED
             self.module_symbols[name] = Symbol(variable.space, address)
         return self.module_symbols.get(name)
 

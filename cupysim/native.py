@@ -12,7 +12,6 @@ TYPES = ("u8", "u16", "u32", "u64", "s8", "s16", "s32", "s64", "f16", "bf16", "f
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 SPACES = ("global", "shared", "local", "param", "const", "generic")
 WINDOW_SHIFT = 60
-DYNAMIC_SHARED_START = 96 << 10
 FTZ, SAT, RELU, SATFINITE, INTEGRAL, PAIR, TRANS, GUARD_NEGATED = (1 << bit for bit in range(8))
 LESS, EQUAL, GREATER, UNORDERED = (1 << bit for bit in range(4))
 VARIADIC = -1
@@ -27,11 +26,15 @@ class Opcode(ctypes.Structure):
 class Kernel(ctypes.Structure):
     _fields_ = (
         *((name, c_char_p) for name in ("name", "source", "code", "constants", "parameters")),
-        *((name, c_char_p) for name in ("shared_map", "local_map")),
+        *((name, c_char_p) for name in ("shared_map", "local_map", "row_lists")),
         *((name, c_uint32) for name in ("name_index", "device", "rows", "constant_count", "parameter_count")),
         *((name, c_uint32) for name in ("parameter_bytes", "static_shared_bytes", "shared_map_bytes")),
         *((name, c_uint32) for name in ("dynamic_shared_limit", "local_bytes", "shared_granule")),
-        *((name, c_uint32) for name in ("trusted", "has_barrier", "max_threads")),
+        *(
+            (name, c_uint32)
+            for name in ("trusted", "asynchronous", "dynamic_shared_start", "entry_registers")
+        ),
+        *((name, c_uint32) for name in ("has_barrier", "max_threads")),
         ("required_block", c_uint32 * 3),
     )
 

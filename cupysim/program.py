@@ -7,12 +7,14 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from . import native
+from .card import REGISTERS
 from .decode import Form, handler
 from .errors import PtxError
 from .flow import Block, Operation, order_blocks
 from .ptx import Function, Variable
 
 SINK = 0  # the two rows that take unwanted results
+DYNAMIC_SHARED = "dynamic shared memory"  # stands for its address until the static variables have theirs
 MAX_ROWS = 1 << 18
 MAX_STATIC_SHARED_BYTES = 48 << 10
 MAX_LOCAL_BYTES = 512 << 10
@@ -29,7 +31,7 @@ class Translation(NamedTuple):
     """A kernel that is ready for the machine, but for addresses."""
 
     code: bytes
-    constants: dict[int | str, int]  # the row of each number, and of each global variable's address
+    constants: dict[int, int | str]  # by row: a number, or the global variable whose address it holds
     fields: dict[str, object]  # the rest of a native.Kernel
 
 
@@ -71,6 +73,10 @@ class Program:
         self.local = Layout(gap=32, limit=MAX_LOCAL_BYTES)
         self.shared_granule = 16
         self.has_barrier = False
+        self.asynchronous = False
+        self.sets_registers = False
+        self.wgmma_registers: set[int] = set()
+        self.row_lists: list[int] = []
 
     def new_rows(self, count: int = 2) -> int:
         self.rows += count
@@ -111,8 +117,12 @@ class Program:
     def assemble(self, function: Function) -> Translation:
         max_block, required_block = (_block_directive(function, name) for name in ("maxntid", "reqntid"))
         shared_map, local_map = self.shared.byte_map(1), self.local.byte_map(32)
-        if len(shared_map) > native.DYNAMIC_SHARED_START:
-            raise PtxError("too many shared variables")
+        # Aligned as on a card, where a swizzle depends on it.
+        dynamic_start = _round_up(len(shared_map) + 1, 1024)
+        constants = {
+            row: dynamic_start if value == DYNAMIC_SHARED else value for value, row in self.constants.items()
+        }
+        threads = min(1024, math.prod(max_block or required_block or [1024]))
         fields = {
             "rows": self.rows + 1,  # any row may be read as the low half of a 64-bit register
             "parameters": b"".join(struct.pack("II", *extent) for extent in self.parameters.extents),
@@ -125,12 +135,16 @@ class Program:
             "shared_granule": self.shared_granule,
             "local_map": local_map,
             "local_bytes": len(local_map),
-            "has_barrier": self.has_barrier,
+            "row_lists": struct.pack(f"{len(self.row_lists)}I", *self.row_lists),
+            "dynamic_shared_start": dynamic_start,
+            "entry_registers": _entry_registers(function, threads) if self.sets_registers else 0,
+            "asynchronous": self.asynchronous,
+            "has_barrier": self.has_barrier or self.asynchronous,
             "trusted": function.name in TRUSTED_KERNELS,
-            "max_threads": min(1024, math.prod(max_block or required_block or [1024])),
+            "max_threads": threads,
             "required_block": required_block or (0, 0, 0),
         }
-        return Translation(self._code(), self.constants, fields)
+        return Translation(self._code(), constants, fields)
 
     def _code(self) -> bytes:
         blocks = order_blocks(self.entry)
@@ -171,6 +185,17 @@ def _block_directive(function: Function, name: str) -> tuple[int, ...] | None:
     size = r"\s*(\d{1,9})"
     match = re.search(rf"\.{name}{size}(?:,{size})?(?:,{size})?", function.directives)
     return tuple(map(int, match.groups("1"))) if match else None
+
+
+def _entry_registers(function: Function, threads: int) -> int:
+    """A thread's registers at the start of a kernel that has setmaxnreg: all that its bounds allow."""
+    stated = _block_directive(function, "maxnreg")
+    blocks = _block_directive(function, "minnctapersm")
+    if not stated and not blocks:
+        raise PtxError("ptxas would ignore setmaxnreg: give the kernel __launch_bounds__(threads, blocks)")
+    if stated and stated[0] * threads > REGISTERS:
+        raise PtxError(f"{threads} threads of {stated[0]} registers are more than a multiprocessor has")
+    return (stated[0] if stated else min(REGISTERS // (threads * (blocks or [1])[0]), 255)) // 8 * 8
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -36,7 +36,7 @@ _VARIABLE = re.compile(
          (?P<shape>(?:\s*+\[\d{{0,12}}\])*+)\s*+(?:=(?P<initializer>.*+))?""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
-_OPERAND = re.compile(r"\s*+(\{[^{}]*+\}|\([^()]*+\)|[^,{}()]++)\s*+(?:,(?!\s*+\Z)|\Z)")
+_OPERAND = re.compile(r"\s*+(\{[^{}]*+\}|\([^()]*+\)|\[[^\[\]]*+\]|[^,{}()]++)\s*+(?:,(?!\s*+\Z)|\Z)")
 _INTEGER = re.compile(r"-?(?:0[xX][\da-fA-F]{1,16}|0[bB][01]{1,64}|[1-9]\d{0,19}|(0[0-7]{0,22}))U?")
 _DECIMAL = re.compile(r"-?\d++\.\d*+(?:[eE][-+]?\d++)?")
 _FLOAT_BITS = re.compile(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}")
@@ -84,15 +84,19 @@ class Function:
 @dataclass
 class Module:
     source: str
-    architecture: int  # 80 for sm_80
+    target: str  # "80" for sm_80
     functions: dict[str, Function] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
+
+    @property
+    def architecture(self) -> int:
+        return int(self.target.removesuffix("a"))
 
 
 def parse_module(source: str) -> Module:
     """Bodies stay text until `parse_body`, since most of a module's kernels may never be launched."""
-    target = re.search(r"^\.target sm_(\d{1,3})", source, re.MULTILINE)
-    module = Module(source, int(target[1]) if target else 90)
+    target = re.search(r"^\.target sm_(\d{1,3}a?)", source, re.MULTILINE)
+    module = Module(source, target[1] if target else "90")
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), source).rstrip()
     position = 0
     while position < len(text):
@@ -182,7 +186,7 @@ def split_list(text: str) -> list[str]:
 
 
 def split_operands(text: str) -> list[str]:
-    """Splits at the commas outside braces and parentheses."""
+    """Splits at the commas outside braces, brackets and parentheses."""
     if "{" not in text and "(" not in text:
         return [item.strip() for item in text.split(",")] if text else []
     operands, position = [], 0
@@ -192,6 +196,12 @@ def split_operands(text: str) -> list[str]:
             raise PtxError("cannot parse the operands")
         operands.append(match[1].strip())
         position = match.end()
+    return operands
+
+
+def expect(operands: list[str], *counts: int) -> list[str]:
+    if len(operands) not in counts:
+        raise PtxError("wrong number of operands")
     return operands
 
 

@@ -29,6 +29,7 @@ class MachineCode:
     instructions: list[str]  # SASS opcodes with their modifiers, such as LDG.E.128
     static_shared_bytes: int = 0
     text: str = ""  # the kernel, as nvdisasm prints it
+    warnings: str = ""  # of ptxas, which only warns when it serialises wgmma or ignores setmaxnreg
 
     @cached_property
     def flow(self) -> sass.Flow:
@@ -53,14 +54,14 @@ def launched_kernels():
         yield kernels
 
 
-def options_for(architecture):
+def options_for(kernel, architecture):
     """Those with which CuPy compiles on such a card."""
-    return [*launch.OPTIONS, "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{architecture}"]
+    return [*kernel.options, "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{architecture}"]
 
 
 def machine_code(kernel, architecture):
     """Compiled as CuPy compiles it on such a card. Results are kept beside CuPy's own cache."""
-    options = options_for(architecture)
+    options = options_for(kernel, architecture)
     key = repr((kernel.code, kernel.expression, options, _checked(nvrtc.nvrtcVersion())))
     saved = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.listing.json"
     if not saved.exists():
@@ -128,4 +129,5 @@ def _compile(kernel, options):
         instructions=re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?(?!NOP)([A-Z][\w.]*)", text),
         static_shared_bytes=sum(map(int, re.findall(r"(\d+) bytes smem", usage[2]))),
         text=re.sub(r"[ \t]+", " ", own_text),
+        warnings="\n".join(re.findall(r".*(?:\(C75\d\d\)|Potential Performance Loss).*", log)),
     )

@@ -57,6 +57,12 @@ class Kernel(NamedTuple):
     appendix: str = ""  # one line of C++ that follows the files
     assumes: tuple[str, ...] = ()  # what the host relies on, such as "kMapThreads == 256"
     params: DType | None = None  # the type of its first argument, which a Launch fills in
+    target: str = ""  # such as "sm_90a", if it needs more than the card's own architecture gives
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        # CuPy appends its own -arch, and NVRTC takes the first. A kernel with a target checks that it got it.
+        return (*OPTIONS, f"-arch={self.target}") if self.target else OPTIONS
 
     @property
     def code(self) -> str:
@@ -88,6 +94,7 @@ class Launch:
     """
 
     __slots__ = ("_block", "_functions", "_grid", "_params", "_shared", "kernel", "words")
+    plain_addresses = 0  # so many leading arguments must come as ints, not `prepared`
 
     def __init__(
         self, kernel: Kernel, grid: int | tuple[int, ...], threads: int, params: np.ndarray, shared: int = 0
@@ -125,5 +132,5 @@ class Launch:
 
 @cache
 def _compiled(kernel: Kernel, device: int) -> cupy.RawKernel:
-    module = cupy.RawModule(code=kernel.code, options=OPTIONS, name_expressions=[kernel.expression])
+    module = cupy.RawModule(code=kernel.code, options=kernel.options, name_expressions=[kernel.expression])
     return explained(module.get_function, kernel.expression)

@@ -170,7 +170,8 @@ class Plan:
             return end
 
         for step, arguments in self._recorded:
-            first, *others = (position(x, isinstance(step, Launch)) for x in arguments)
+            plain = step.plain_addresses if isinstance(step, Launch) else len(arguments)
+            first, *others = (position(x, i >= plain) for i, x in enumerate(arguments))
             self._steps.append(
                 (step, itemgetter(first, *others) if others else itemgetter(slice(first, first + 1)))
             )

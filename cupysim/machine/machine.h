@@ -42,7 +42,8 @@ typedef enum { NEAREST, TO_ZERO, DOWN, UP } Rounding;
 // The top bits of a generic address name its space; a global address is the host's own.
 typedef enum { GLOBAL, SHARED, LOCAL, PARAM, CONST, GENERIC } Space;
 enum { WINDOW_SHIFT = 60 };
-enum { DYNAMIC_SHARED_START = 96 << 10 };  // past the static variables and the gaps between them
+enum { WARPS = MAX_THREADS / LANES, MBARRIERS = 64, NO_MBARRIER = 0xff };
+enum { UNIT = 16 };  // bytes, in which bulk copies and wgmma reach shared memory
 enum { FTZ = 1, SAT = 2, RELU = 4, SATFINITE = 8, INTEGRAL = 16, PAIR = 32, TRANS = 64, GUARD_NEGATED = 128 };
 typedef enum { READ = 1, WRITE = 2, ATOMIC = READ | WRITE, ASYNC_WRITE = 4 | WRITE } Access;
 
@@ -89,10 +90,13 @@ typedef struct {
   const Constant* constants;
   const Extent* parameters;
   const u8 *shared_map, *local_map;  // nonzero for each byte that belongs to a variable
+  const u32* row_lists;              // operands that are too many for an Instruction
   u32 name_index, device, rows, constant_count, parameter_count, parameter_bytes;
   u32 static_shared_bytes, shared_map_bytes, dynamic_shared_limit, local_bytes;
   u32 shared_granule;  // the narrowest access that can reach shared memory
   u32 trusted;         // may exit ahead of a barrier, and has only its bounds checked in shared memory
+  u32 asynchronous;    // has mbarriers, named barriers, bulk copies or wgmma
+  u32 dynamic_shared_start, entry_registers;
   u32 has_barrier, max_threads, required_block[3];
 } Kernel;
 
@@ -109,9 +113,22 @@ typedef struct {
 EXPORT extern State state;
 
 typedef struct {
-  u32 lane, group, address, size;
+  u32 lane, group, address, size, mbarrier;
   u8 data[16];
 } AsyncCopy;
+
+// What a thread has seen of one warp. Each time means all that the warp did before it.
+typedef struct {
+  u64 all, some;  // the accesses of all its lanes, and of `lanes`
+  Lanes lanes;
+  u64 fenced;      // its writes that a proxy fence has covered
+  u64 multiplied;  // its wgmmas that are complete
+} Seen;
+
+typedef struct {
+  Seen warps[WARPS];
+  u64 landed[MBARRIERS];  // the copies that report to each mbarrier and started before this time
+} Clock;
 
 struct Warp {
   _Alignas(64) Row enabled;  // `on`, spread to all ones or all zeros per lane
@@ -130,13 +147,27 @@ struct Warp {
   u64 lane_synced_at[LANES][LANES];  // [a][b]: what lane b did before this time, lane a has seen
   AsyncCopy* copies;
   u32 copy_count, copy_capacity, committed_groups[LANES];
+
+  // The rest is for asynchronous kernels.
+  Lanes polling;           // parked after a wait that failed, until the other warps have had a turn
+  Lanes at_named_barrier;  // parked at a barrier with a thread count
+  const char* wait_format;
+  u32 wait_figures[6], wait_pc;  // what they wait for
+  Lanes informed;                // those that have seen more than the others
+  Clock seen, seen_by_informed;
+  u64 registers_fenced_at, multiplied_at, committed_at[8];  // wgmma's last fence, product and groups
+  u64 group_trace;  // a hash of the instructions that its whole warpgroup must run
+  u32 multiplied_pc, group_pc, registers;
 };
+extern Warp warps[WARPS];
 
 typedef struct {
   const Kernel* kernel;
   Record record;
   u32 block_index[3], thread_index[3][MAX_THREADS], dynamic_shared_bytes;
   u64 now, block_started_at, barrier_at;  // a logical clock that ticks at each block, barrier and warp sync
+  u64 events;                             // counts what could end a warp's wait
+  u32 warp_count, mbarrier_count;
   _Alignas(16) u8 parameters[MAX_PARAMETER_BYTES];
 } Launch;
 extern Launch launch;
@@ -145,7 +176,14 @@ extern Launch launch;
 const char* run_grid(void);  // the fault's message, or NULL
 _Noreturn void fault(const Warp* w, u32 lane, const char* format, ...) __attribute__((format(printf, 3, 4)));
 bool gather_members(Warp* w, const u32* members);
+bool gather_whole_warp(Warp* w);
+void park(Warp* w, Lanes lanes, u32 pc, Lanes* set);
 void* grow(void* buffer, size_t* capacity, size_t bytes);
+void* grow_zeroed(void* buffer, size_t* capacity, size_t bytes);
+
+// Notes what a warp waits for, in case that is a deadlock.
+#define set_wait(w, format, ...) \
+  ((w)->wait_format = format, (w)->wait_pc = (w)->pc, memcpy((w)->wait_figures, (u32[6]){__VA_ARGS__}, 24))
 
 // heap.c
 typedef struct {
@@ -170,6 +208,50 @@ void count_request(Lanes lanes, const u64 address[LANES], u32 width, Access acce
 // shared.c
 void prepare_shared(void);
 void locate_shared(Warp* w, Lanes lanes, const u64 address[LANES], u32 width, Access access, u8* host[LANES]);
+u8* shared_bytes_at(Warp* w, u32 lane, u32 address, u32 width, Access access);
+void check_against_threads(Warp* w, u32 lane, u32 address, Access access, bool copied);
+void assign_copies(Warp* w, Lanes lanes, u32 mbarrier);
+void land_assigned_copies(u32 mbarrier);
+
+// order.c
+void merge_clock(Clock* into, const Clock* from);
+void publish(Warp* w, Lanes lanes, Clock* barrier);
+void learn(Warp* w, Lanes lanes, const Clock* barrier);
+void share_within_warp(Warp* w, Lanes lanes);
+void share_within_block(void);
+
+INLINE const Clock* clock_of(const Warp* w, u32 lane) {
+  return w->informed >> lane & 1 ? &w->seen_by_informed : &w->seen;
+}
+
+// async_proxy.c
+void prepare_async_proxy(u32 bytes);
+bool check_ordinary_access(Warp* w, u32 lane, u32 address, Access access);  // whether a bulk copy wrote there
+u8* write_by_copy(Warp* w, u32 lane, u32 address, u32 mbarrier);
+const u8* read_by_wgmma(Warp* w, u32 address);
+
+// The units of a line change places by the bits of the address from 128 up.
+INLINE u32 swizzled(u32 address, u32 swizzle_bytes) {
+  return address ^ (address >> 3 & (swizzle_bytes - UNIT));
+}
+
+// mbarrier.c
+u32 report_bulk_copy(Warp* w, const Instruction* in, u32 operand, u32 lane, u32 bytes);  // gives its index
+bool land_awaited_copies(void);
+void finish_mbarriers(void);
+
+// named_barrier.c
+void reset_named_barriers(void);
+void finish_named_barriers(void);
+
+// warpgroup.c
+void reset_warpgroups(void);
+bool gather_warpgroup(Warp* w);
+void finish_warpgroup(Warp* w);
+
+// wgmma.c
+void prepare_wgmma(void);
+void finish_wgmma(Warp* w);
 
 // convert.c
 void widen(const Instruction* in, Type type, const u32* row, u32 half, f32* values);

@@ -1,4 +1,4 @@
-// Runs a grid: block after block, and within a block each warp until it ends or reaches a barrier.
+// Runs a grid: block after block, and within a block each warp until it ends or has to wait.
 //
 // When a warp diverges, the lanes with the lowest program counter run first and the rest are parked.
 // flow.py orders the code so that this reunites them where their paths join, as a card does.
@@ -13,13 +13,15 @@ Launch launch;
 
 enum { MAX_LOOP_TURNS = 1 << 28 };  // per block; summing 2^32 elements in one block takes half as many
 
-static Warp warps[MAX_THREADS / LANES];
-static u32 warp_count, loop_turns;
+enum { MAX_IDLE_ROUNDS = 4096 };  // in which threads only poll; a kernel may well peek a few times
+
+Warp warps[WARPS];
+static u32 loop_turns;
 static jmp_buf on_fault;
-static char message[2048];
+static char message[4096];
 
 void fault(const Warp* w, u32 lane, const char* format, ...) {
-  char cause[512];
+  char cause[2560];
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(cause, sizeof cause, format, arguments);
@@ -47,6 +49,16 @@ void* grow(void* buffer, size_t* capacity, size_t bytes) {
   return buffer;
 }
 
+// For tables of times. The clock never goes back, so what earlier launches left there is too old to matter.
+void* grow_zeroed(void* buffer, size_t* capacity, size_t bytes) {
+  if (buffer && bytes <= *capacity) return buffer;
+  free(buffer);
+  *capacity = bytes + 1;
+  buffer = calloc(*capacity, 1);
+  if (!buffer) abort();
+  return buffer;
+}
+
 INLINE void enable(Warp* w, Lanes lanes) {
   w->on = lanes;
   EVERY_LANE(l) w->enabled[l] = -(lanes >> l & 1);
@@ -65,7 +77,7 @@ INLINE u32 lowest_pc(const Warp* w, Lanes lanes) {
 }
 
 // Moves active lanes to one of the parked sets, and has the scheduler choose again.
-static void park(Warp* w, Lanes lanes, u32 pc, Lanes* set) {
+void park(Warp* w, Lanes lanes, u32 pc, Lanes* set) {
   EVERY_LANE(l) w->parked_pc[l] = lanes >> l & 1 ? pc : w->parked_pc[l];
   *set |= lanes;
   w->active &= ~lanes;
@@ -88,6 +100,8 @@ static void run_guarded_or_rounded(Warp* w, const Instruction* in) {
 
 static void run_warp(Warp* w) {
   const Instruction* code = launch.kernel->code;
+  w->ready |= w->polling;
+  w->polling = 0;
   while (w->ready) {
     w->pc = lowest_pc(w, w->ready);
     w->active = w->ready & parked_at(w, w->pc);
@@ -104,7 +118,7 @@ static void run_warp(Warp* w) {
     }
     if (w->active) park(w, w->active, w->pc, &w->ready);
   }
-  if (w->waiting) {
+  if (w->waiting && !w->polling) {
     u32 lane = __builtin_ctz(w->waiting);
     w->pc = w->parked_pc[lane] + 1;
     fault(w, lane, "a warp-wide instruction that only lanes 0x%08x reach, though its mask names others",
@@ -135,6 +149,14 @@ bool gather_members(Warp* w, const u32* members) {
   return w->active;
 }
 
+bool gather_whole_warp(Warp* w) {
+  if (w->present != ALL_LANES)
+    fault(w, 0, "an instruction for whole warps in a warp of fewer than 32 threads");
+  Row everyone;
+  EVERY_LANE(l) everyone[l] = ALL_LANES;
+  return gather_members(w, everyone);
+}
+
 INSTRUCTION(bra, VARIADIC) {
   if (in->immediate < w->pc && ++loop_turns > MAX_LOOP_TURNS)
     fault(w, __builtin_ctz(w->on), "an endless loop: the block has gone round %d times", MAX_LOOP_TURNS);
@@ -160,25 +182,25 @@ INSTRUCTION(bar_red_or_pred, 3) { run_bar_sync(w, in); }
 
 static void reduce_at_barrier(const Instruction* in) {
   u32 votes = 0, threads = 0;
-  for (Warp* w = warps; w < warps + warp_count; w++) {
+  for (Warp* w = warps; w < warps + launch.warp_count; w++) {
     votes += __builtin_popcount(nonzero_lanes(OPERAND(2)) & w->present);
     threads += __builtin_popcount(w->present);
   }
   u32 result = votes;
   if (in->run == ptx_bar_red_and_pred.run) result = votes == threads;
   if (in->run == ptx_bar_red_or_pred.run) result = votes > 0;
-  for (Warp* w = warps; w < warps + warp_count; w++)
+  for (Warp* w = warps; w < warps + launch.warp_count; w++)
     EVERY_LANE(l) OPERAND(0)[l] = result;
 }
 
 // Called when no warp can run. Returns false if that is because the block has finished.
 static bool release_barrier(void) {
   const Warp* first = warps;
-  while (first < warps + warp_count && !first->at_barrier) first++;
-  if (first == warps + warp_count) return false;
+  while (first < warps + launch.warp_count && !first->at_barrier) first++;
+  if (first == warps + launch.warp_count) return false;
 
   u32 pc = first->parked_pc[__builtin_ctz(first->at_barrier)];
-  for (Warp* w = warps; w < warps + warp_count; w++) {
+  for (Warp* w = warps; w < warps + launch.warp_count; w++) {
     Lanes expected = launch.kernel->trusted ? w->at_barrier : w->present;
     Lanes absent = expected & ~(w->at_barrier & parked_at(w, pc));
     if (absent) {
@@ -192,21 +214,81 @@ static bool release_barrier(void) {
   }
   const Instruction* barrier = &launch.kernel->code[pc - 1];
   if (barrier->run != ptx_bar_sync.run) reduce_at_barrier(barrier);
+  if (launch.kernel->asynchronous) share_within_block();
   launch.barrier_at = ++launch.now;
   return true;
+}
+
+static void run_warps(void) {
+  for (u32 i = 0; i < launch.warp_count; i++)
+    run_warp(&warps[state.reversed ? launch.warp_count - 1 - i : i]);
+}
+
+static Warp* first_blocked_warp(void) {
+  for (Warp* w = warps; w < warps + launch.warp_count; w++)
+    if (w->polling | w->at_named_barrier) return w;
+  return NULL;
+}
+
+// Neighbours that do the same share a line.
+static _Noreturn void report_deadlock(Warp* blamed) {
+  char report[2048] = "", states[WARPS + 1][192] = {0};
+  for (const Warp* w = warps; w < warps + launch.warp_count; w++) {
+    char* text = states[w->index];
+    const u32* n = w->wait_figures;
+    if (w->polling | w->at_named_barrier) {
+      text += sprintf(text, "at PTX line %u, for ", launch.kernel->code[w->wait_pc - 1].line);
+      sprintf(text, w->wait_format, n[0], n[1], n[2], n[3], n[4], n[5]);
+    } else {
+      strcpy(text, w->at_barrier ? "at the whole block's barrier" : "exited");
+    }
+  }
+  for (u32 first = 0, last = 0; last < launch.warp_count; last++) {
+    if (!strcmp(states[last], states[last + 1])) continue;
+    size_t used = strlen(report);
+    snprintf(report + used, sizeof report - used, "\n    warps %u to %u: %s", first, last, states[last]);
+    first = last + 1;
+  }
+  blamed->pc = blamed->wait_pc;
+  fault(blamed, __builtin_ctz(blamed->polling | blamed->at_named_barrier), "a deadlock:%s", report);
+}
+
+static void run_asynchronous_block(void) {
+  launch.mbarrier_count = 0;
+  reset_named_barriers();
+  reset_warpgroups();
+  for (u32 idle = 0;;) {
+    u64 events = launch.events;
+    run_warps();
+    Warp* blocked = first_blocked_warp();
+    if (launch.events != events || (blocked ? land_awaited_copies() : release_barrier())) {
+      idle = 0;
+    } else if (!blocked) {
+      break;
+    } else if (++idle == MAX_IDLE_ROUNDS) {
+      report_deadlock(blocked);
+    }
+  }
+  finish_mbarriers();
+  finish_named_barriers();
+  for (Warp* w = warps; w < warps + launch.warp_count; w++) {
+    finish_warpgroup(w);
+    finish_wgmma(w);
+  }
 }
 
 static void run_block(void) {
   launch.block_started_at = launch.barrier_at = ++launch.now;
   loop_turns = 0;
-  for (Warp* w = warps; w < warps + warp_count; w++) {
+  for (Warp* w = warps; w < warps + launch.warp_count; w++) {
     w->ready = w->present;
-    w->waiting = w->at_barrier = w->copy_count = 0;
+    w->waiting = w->at_barrier = w->polling = w->at_named_barrier = w->informed = w->copy_count = 0;
     EVERY_LANE(l) w->parked_pc[l] = w->committed_groups[l] = 0;
     if (launch.kernel->local_bytes) memset(w->local, POISON, LANES * launch.kernel->local_bytes);
   }
+  if (launch.kernel->asynchronous) return run_asynchronous_block();
   do {
-    for (u32 i = 0; i < warp_count; i++) run_warp(&warps[state.reversed ? warp_count - 1 - i : i]);
+    run_warps();
   } while (release_barrier());
 }
 
@@ -225,13 +307,13 @@ static void prepare_warps(void) {
         launch.thread_index[1][threads] = y;
         launch.thread_index[2][threads] = z;
       }
-  warp_count = (threads + LANES - 1) / LANES;
+  launch.warp_count = (threads + LANES - 1) / LANES;
 
   // Without a barrier each warp runs to its end, so all can use one register file, which stays in cache.
-  size_t files = kernel->has_barrier ? warp_count : 1, frame = (size_t)LANES * kernel->local_bytes;
+  size_t files = kernel->has_barrier ? launch.warp_count : 1, frame = (size_t)LANES * kernel->local_bytes;
   rows = grow(rows, &rows_capacity, files * kernel->rows * sizeof(Row));
-  local = grow(local, &local_capacity, warp_count * frame);
-  for (u32 i = 0; i < warp_count; i++) {
+  local = grow(local, &local_capacity, launch.warp_count * frame);
+  for (u32 i = 0; i < launch.warp_count; i++) {
     Warp* w = &warps[i];
     w->index = i;
     w->present = ALL_LANES >> (LANES - MIN(LANES, threads - i * LANES));
@@ -252,6 +334,7 @@ const char* run_grid(void) {
   }
   prepare_warps();
   prepare_shared();
+  if (launch.kernel->asynchronous) prepare_wgmma();
   const u64* grid = launch.record.grid;
   u64 blocks = grid[0] * grid[1] * grid[2];
   for (u64 i = 0; i < blocks; i++) {

@@ -46,6 +46,16 @@ VOTE(any_pred, ayes != 0)
 VOTE(uni_pred, ayes == 0 || ayes == voters)
 VOTE(ballot_u32, ayes)
 
+// Operands: the leader's lane, whether this is the leader, members.
+INSTRUCTION(elect_sync, 3) {
+  if (!gather_members(w, OPERAND(2))) return;
+  EACH_LANE(l, w->on) {
+    u32 leader = __builtin_ctz(OPERAND(2)[l] & w->on);
+    OPERAND(0)[l] = leader;
+    OPERAND(1)[l] = l == leader;
+  }
+}
+
 INSTRUCTION(activemask_u32, 1) {
   EVERY_LANE(l) write_lane(w, OPERAND(0), l, w->on);
 }
@@ -97,23 +107,33 @@ REDUX(xor, u32, a ^ b)
 
 // In an 8 x 8 matrix of 16-bit values, lane l holds row l / 4, columns 2 (l % 4) and 2 (l % 4) + 1.
 
-static bool gather_whole_warp(Warp* w) {
-  if (w->present != ALL_LANES) fault(w, 0, "a matrix instruction in a warp of fewer than 32 threads");
-  Row everyone;
-  EVERY_LANE(l) everyone[l] = ALL_LANES;
-  return gather_members(w, everyone);
-}
-
 // Operands: the address, then `count` matrices. Lanes 8 i to 8 i + 7 point at the rows of matrix i.
-INSTRUCTION(ldmatrix, VARIADIC) {
-  if (!gather_whole_warp(w)) return;
-  u8* rows[LANES];
+static bool locate_matrices(Warp* w, const Instruction* in, Access access, u8* rows[LANES]) {
+  if (!gather_whole_warp(w)) return false;
   Lanes pointing = ALL_LANES >> (LANES - 8 * in->count);
   if (in->space == GENERIC)
     EACH_LANE(l, pointing) {
-      if (read_wide(OPERAND(0), l) >> WINDOW_SHIFT != SHARED) fault(w, l, "ldmatrix outside shared memory");
+      if (read_wide(OPERAND(0), l) >> WINDOW_SHIFT != SHARED)
+        fault(w, l, "%smatrix outside shared memory", access == READ ? "ld" : "st");
     }
-  locate(w, SHARED, pointing, OPERAND(0), in->immediate, 16, READ, rows);
+  locate(w, SHARED, pointing, OPERAND(0), in->immediate, 16, access, rows);
+  return true;
+}
+
+INSTRUCTION(stmatrix, VARIADIC) {
+  u8* rows[LANES];
+  if (!locate_matrices(w, in, WRITE, rows)) return;
+  for (u32 i = 0; i < in->count; i++) {
+    const u16* items = (const u16*)OPERAND(1 + i);
+    for (u32 row = 0; row < 8; row++)
+      for (u32 column = 0; column < 8; column++)
+        ((u16*)rows[8 * i + row])[column] = items[in->flags & TRANS ? 8 * column + row : 8 * row + column];
+  }
+}
+
+INSTRUCTION(ldmatrix, VARIADIC) {
+  u8* rows[LANES];
+  if (!locate_matrices(w, in, READ, rows)) return;
   for (u32 i = 0; i < in->count; i++) {
     u16 matrix[8][8];
     u32* d = OPERAND(1 + i);

@@ -11,8 +11,10 @@
 //   absorb(scores, where)               uses this thread's scores of one slice, and may overwrite them
 //   finish()                            after the last slice
 //
-// The whole block calls start, absorb and finish. A score past the last column is 0 unless its row is not
-// finite, and so is a fused one past the last row. The consumer must leave them out.
+// The warps of the Layout call start, absorb and finish, and must not wait for each other. Other threads may
+// call fetch, on a consumer that has only been constructed. A score past the last column is 0 unless its row
+// is not finite, and so is a fused one past the last row. Past a segment's end it may be anything. The
+// consumer must leave them out.
 #pragma once
 #include "common/pack.cuh"
 #include "common/team.cuh"
@@ -118,8 +120,20 @@ struct Consumer {
   static constexpr int N = Layout::kThreadColumns;
   // Whether the columns come in segments of one length, each of which starts a new slice.
   static constexpr bool kSegmented = false;
+  // Whether the warps leave results in the ColumnData. Once all have absorbed the slice, some thread calls
+  // merge_column(data, i, slice) for each of its columns, as it would call fetch.
+  static constexpr bool kMergesColumns = false;
+  // Whether it calls where.accumulate, for each 16 columns and with its member `sums`. Only the resident
+  // mainloops offer that, and the sums are ready only in finish.
+  static constexpr bool kAccumulates = false;
 
   Layout layout;
+};
+
+template <class Consumer>
+struct MatmulParams {
+  MatmulShape shape;
+  typename Consumer::Params consumer;
 };
 
 // A consumer with a member `slices(shape)` gives the resident mainloop a cursor of its own.

@@ -92,6 +92,9 @@ struct Resident {
       }
       consumer.absorb(scores, where);
       await_copies<0>();  // which also frees this stage for the tile after next
+      if constexpr (Consumer::kMergesColumns) {
+        if (threadIdx.x < Columns) consumer.merge_column(where.data, threadIdx.x, where);
+      }
     }
   }
 };
@@ -174,6 +177,10 @@ struct KLoop {
 #pragma unroll 1
       for (int s = 0; s < kSlices && !cursor.done(); ++s, cursor.advance()) {
         consumer.absorb(scores[0], Where<ColumnData>{cursor, memory.data[s]});
+        if constexpr (Consumer::kMergesColumns) {
+          __syncthreads();
+          if (threadIdx.x < kSliceColumns) consumer.merge_column(memory.data[s], threadIdx.x, cursor);
+        }
 #pragma unroll
         for (int i = 1; i < kSlices; ++i) scores[i - 1] = scores[i];
       }

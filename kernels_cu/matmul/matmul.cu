@@ -1,14 +1,9 @@
-// The one kernel of the matmul engine: any mainloop with any consumer (matmul/consumer.cuh).
+// The kernel of the matmul engine: any consumer (matmul/consumer.cuh) on a mainloop whose warps are all
+// alike.
 #include "matmul/arrays.cuh"
 #include "matmul/consumer.cuh"
 
 namespace cupyops {
-
-template <class Consumer>
-struct MatmulParams {
-  MatmulShape shape;
-  typename Consumer::Params consumer;
-};
 
 template <class Mainloop, class Consumer, class... Arguments>
 __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kBlocksPerMultiprocessor)

@@ -36,6 +36,7 @@ template <class Layout, class Epilogue, class Mask, class T, int Width, bool Own
 struct LossBackward : BackwardConsumer<Layout, Epilogue, Mask, OwnHasTerm, OtherHasTerm> {
   using Base = BackwardConsumer<Layout, Epilogue, Mask, OwnHasTerm, OtherHasTerm>;
   using Base::layout, Base::params, Base::stats, Base::rows, Base::N, Base::R, typename Base::Scores;
+  static constexpr bool kAccumulates = true;
   static constexpr bool kMayShare = OwnHasTerm && OtherHasTerm && Epilogue::kExponential;
 
   float* results;

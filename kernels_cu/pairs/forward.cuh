@@ -14,6 +14,7 @@ struct LossForward : MaskedConsumer<Layout, Epilogue, Mask, true, false> {
   using typename Base::C, typename Base::Scores;
   using Partial = typename Epilogue::Partial;
   using Words = Values<C, sizeof(Partial) / sizeof(C)>;
+  static constexpr bool kMergesColumns = Mutual;
 
   struct WithColumnPartials : Base::ColumnData {
     C of_warps[Layout::kWarps][sizeof(Partial) / sizeof(C)][kColumns];
@@ -62,6 +63,19 @@ struct LossForward : MaskedConsumer<Layout, Epilogue, Mask, true, false> {
     }
   }
 
+  __device__ void merge_column(const ColumnData& data, int column, Slice slice) const {
+    if (column >= slice.end - slice.first) return;
+    Partial whole = Epilogue::empty();
+#pragma unroll 2
+    for (int warp = 0; warp < Layout::kWarps; ++warp) {
+      Words words;
+#pragma unroll
+      for (int i = 0; i < sizeof(Words) / sizeof(C); ++i) words[i] = data.of_warps[warp][i][column];
+      whole = Epilogue::merge(whole, bit_cast<Partial>(words));
+    }
+    partials[params.of_columns.start + blockIdx.x * params.of_columns.stride + slice.first + column] = whole;
+  }
+
   __device__ void finish() const {
 #pragma unroll
     for (int r = 0; r < R; ++r) {
@@ -89,7 +103,7 @@ struct LossForward : MaskedConsumer<Layout, Epilogue, Mask, true, false> {
     }
   }
 
-  // The Partials meet within each warp by shuffles, and then across the warps in shared memory.
+  // The Partials meet within each warp by shuffles, and then across the warps in merge_column.
   __device__ void absorb_columns(const Scores& scores, const Where<ColumnData>& where) const {
     const int side = params.table.side(params.other.first);
     // Rows past the end are masked. Their products are 0, and a masked one is infinite.
@@ -121,19 +135,6 @@ struct LossForward : MaskedConsumer<Layout, Epilogue, Mask, true, false> {
       for (int i = 0; i < sizeof(Words) / sizeof(C); ++i)
         where.data.of_warps[layout.warp][i][column] = words[i];
     }
-    __syncthreads();
-
-    const int column = threadIdx.x;
-    if (column >= min(kColumns, where.end - where.first)) return;
-    Partial whole = Epilogue::empty();
-#pragma unroll 2
-    for (int warp = 0; warp < Layout::kWarps; ++warp) {
-      Words words;
-#pragma unroll
-      for (int i = 0; i < sizeof(Words) / sizeof(C); ++i) words[i] = where.data.of_warps[warp][i][column];
-      whole = Epilogue::merge(whole, bit_cast<Partial>(words));
-    }
-    partials[params.of_columns.start + blockIdx.x * params.of_columns.stride + where.first + column] = whole;
   }
 };
 

@@ -58,6 +58,7 @@ struct LossSymmetric : MaskedConsumer<Layout, Epilogue, Mask, true, false> {
   using Partial = typename Epilogue::Partial;
   using Sums = ColumnSums<Partial>;
   static constexpr int kSums = sizeof(Sums) / sizeof(float);
+  static constexpr bool kMergesColumns = true;
   static_assert(Layout::kBlockRows % kColumns == 0 && N % Layout::kRowStep == 0 && !Mask::kIds);
 
   struct ColumnData : Base::ColumnData {
@@ -112,6 +113,19 @@ struct LossSymmetric : MaskedConsumer<Layout, Epilogue, Mask, true, false> {
     for (int r = 0; r < R; ++r) of_rows[r].absorb(scores[r], rows[r].scale_log2);
   }
 
+  __device__ void merge_column(const ColumnData& data, int column, Slice slice) const {
+    const int offset = ring().offset(first_row(), slice.first);
+    if (!halved || !ring().is_mutual(offset)) return;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      float sum = 0;
+#pragma unroll
+      for (int warp = 0; warp < Layout::kWarps; ++warp) sum += data.of_warps[warp][i][column];
+      column_sums[(i64(blockIdx.x) * kSums + i) * ring().mutual_length() + (offset - ring().tile + column)] =
+          sum;
+    }
+  }
+
   __device__ void finish() const {
 #pragma unroll
     for (int r = 0; r < R; ++r) {
@@ -151,17 +165,6 @@ struct LossSymmetric : MaskedConsumer<Layout, Epilogue, Mask, true, false> {
       of_rows[r].sum += of_slice[r][0];
       if constexpr (Partial::kMoments) of_rows[r].moment += of_slice[r][1];
     }
-    const int offset = ring().offset(first_row(), where.first);
-    if (!ring().is_mutual(offset)) return;
-    __syncthreads();
-    const int i = threadIdx.x / kColumns;
-    const int column = threadIdx.x % kColumns;
-    if (i >= kSums) return;
-    float sum = 0;
-#pragma unroll
-    for (int warp = 0; warp < Layout::kWarps; ++warp) sum += where.data.of_warps[warp][i][column];
-    column_sums[(i64(blockIdx.x) * kSums + i) * ring().mutual_length() + (offset - ring().tile + column)] =
-        sum;
   }
 };
 

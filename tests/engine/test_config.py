@@ -9,7 +9,7 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._engines.matmul import config
+from cupyops._engines.matmul import choice, config
 from cupyops._runtime import plan, tuning
 from cupyops._runtime.launch import Hardware
 from tests.contrastive.cases import make
@@ -107,7 +107,7 @@ def test_the_variables(environment, forced):
 def test_the_k_loops_tile_suits_the_problem_and_the_card(rows, columns, shared_kib, tile):
     of = config.Pass(config.Kind.FORWARD, rows, columns, 768, bfloat16, column_bytes=4, warp_column_bytes=12)
     card = Hardware(108, (8, 0), shared_kib << 10)
-    chosen = config.default_config(of, card)
+    chosen = choice.default_config(of, card)
     assert (chosen.rows, chosen.columns) == tile
     assert chosen.shared_bytes(of) <= card.shared_bytes
 

@@ -1,5 +1,7 @@
 """Ways to get code onto the simulator."""
 
+import ctypes
+
 import cupy
 import numpy as np
 
@@ -54,3 +56,26 @@ def evaluate(code, result_type, **inputs):
     result = cupy.empty(size, result_type)
     kernel((-(-size // 32),), (32,), (result, *map(cupy.asarray, inputs.values())))
     return result.get()
+
+
+def tensor_map(array, box, swizzle=0, **changes):
+    """For a row-major array. `box` is outermost first, as a shape is; `changes` replace what it implies."""
+    from cuda.bindings import driver
+
+    facts = {"address": array.data.ptr, "shape": array.shape, "strides": array.strides[:-1]} | changes
+    types = driver.CUtensorMapDataType
+    status, encoded = driver.cuTensorMapEncodeTiled(
+        {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: types.CU_TENSOR_MAP_DATA_TYPE_UINT32}[array.itemsize],
+        len(box),
+        facts["address"],
+        [driver.cuuint64_t(each) for each in facts["shape"][::-1]],
+        [driver.cuuint64_t(each) for each in facts["strides"][::-1]],
+        [driver.cuuint32_t(each) for each in box[::-1]],
+        [driver.cuuint32_t(1)] * len(box),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle(swizzle),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    assert status == driver.CUresult.CUDA_SUCCESS
+    return np.frombuffer(ctypes.string_at(encoded.getPtr(), 128), "V128")

@@ -1,7 +1,10 @@
 """Records one pass: a mainloop with a consumer (kernels_cu/matmul/matmul.cu), and on cuBLAS a GEMM first."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..._runtime import params
 from ..._runtime.blas import record_gemm
@@ -10,7 +13,9 @@ from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import WARP, ceil_div, round_up
 from ..._runtime.plan import Plan, View
 from ..._runtime.splitting import filled_share, quickest_splits
-from .config import Pass, default_config
+from ..._runtime.tensor_map import MappedLaunch, Matrix
+from .choice import default_config
+from .config import DEPTH, GROUP_WARPS, Config, Pass
 from .operand import argument_types
 
 BLOCK_ALIGNMENT = 8  # items: cuBLAS's fast kernels want rows on 16-byte boundaries
@@ -25,15 +30,24 @@ class Consumer(NamedTuple):
     assumes: tuple[str, ...] = ()
 
 
+class Mainloop(NamedTuple):
+    """A struct that makes the scores, and the bytes of shared memory that it needs."""
+
+    name: str
+    memory_bytes: int  # at least the size of its Memory
+    further_bytes: int = 0
+    assumes: tuple[str, ...] = ()
+
+
 class Matmul:
     """A pass, which may take many launches. They share one Config, chosen for the sizes in `of`."""
 
-    def __init__(self, plan: Plan, name: str, of: Pass) -> None:
+    def __init__(self, plan: Plan, name: str, of: Pass, config: Config | None = None) -> None:
         self._plan = plan
         self._name = name
         self._pass = of
         self._compute = compute_type(of.dtype)
-        self.config = default_config(of, plan.hardware)
+        self.config = config or default_config(of, plan.hardware)
         self._step = self.config.columns
         self._block: View | None = None
 
@@ -89,7 +103,7 @@ class Matmul:
         columns = b.shape[0]
         if config.fused:
             operands: Sequence[View | None] = a, b
-            strides = _leading_dimension(a), _leading_dimension(b)
+            strides = self._leading_dimension(a), self._leading_dimension(b)
         else:
             scores = scores or self._multiply(a, b)
             operands = scores, None
@@ -104,21 +118,27 @@ class Matmul:
             "segment": segment,
         }
         mainloop = self._mainloop(a, b)
-        struct = template(consumer.name, f"{mainloop}::Layout", *consumer.arguments)
-        shared = config.shared_bytes(self._pass)
+        struct = template(consumer.name, f"{mainloop.name}::Layout", *consumer.arguments)
+        hopper = config.mainloop == "sm90"
+        files = f"matmul/mainloop_{config.mainloop}.cuh", f"matmul/matmul{'_sm90' * hopper}.cu"
         kernel = Kernel(
-            (*consumer.files, f"matmul/mainloop_{config.mainloop}.cuh", "matmul/matmul.cu"),
-            template("matmul", mainloop, struct, *argument_types(arguments, self._compute)),
+            (*consumer.files, *files),
+            template("matmul", mainloop.name, struct, *argument_types(arguments, self._compute)),
             self._compute,
             assumes=(
                 *consumer.assumes,
-                f"sizeof({mainloop}::Memory<{struct}::ColumnData>) <= {shared}",
-                f"{mainloop}::Layout::kColumns == {config.slice_columns}",
+                *mainloop.assumes,
+                f"sizeof({mainloop.name}::Memory<{struct}::ColumnData>) <= {mainloop.memory_bytes}",
+                f"{mainloop.name}::Layout::kColumns == {config.slice_columns}",
                 f"{struct}::kSegmented == {int(segment > 0)}",
             ),
+            target="sm_90a" * hopper,
         )
         grid = ceil_div(rows, config.rows), config.splits
-        launch = Launch(kernel, grid, config.warps * WARP, params.pack(shape=shape, consumer=fields), shared)
+        packed = params.pack(shape=shape, consumer=fields)
+        settings = kernel, grid, config.threads, packed, mainloop.memory_bytes + mainloop.further_bytes
+        matrices = partial(_matrices, config, _is_transposed(a), _is_transposed(b))
+        launch = MappedLaunch(*settings, matrices) if hopper else Launch(*settings)
         self._plan.launch(launch, *operands, *arguments)
 
     def _multiply(self, a: View, b: View) -> View:
@@ -129,8 +149,24 @@ class Matmul:
         record_gemm(self._plan, a, b.mT, scores)
         return scores
 
-    def _mainloop(self, a: View, b: View) -> str:
+    def _mainloop(self, a: View, b: View) -> Mainloop:
+        return Mainloop(self._mainloop_name(a, b), self.config.shared_bytes(self._pass))
+
+    def _mainloop_name(self, a: View, b: View) -> str:
         config = self.config
+        if config.mainloop == "sm90":
+            forms = _is_transposed(a), _is_transposed(b)
+            ring = (
+                self._pass.dtype,
+                config.warps // GROUP_WARPS,
+                config.columns,
+                config.slices,
+                *forms,
+                config.stages,
+            )
+            if config.resident_width:
+                return template("ResidentSm90", *ring, config.resident_width)
+            return template("KLoopSm90", *ring)
         if not config.fused:
             thread_rows = config.rows * config.lanes // (config.warps * WARP)
             layout = config.warps, config.lanes, thread_rows, config.columns // config.lanes
@@ -145,12 +181,29 @@ class Matmul:
         """A Form of kernels_cu/matmul/shared_tile.cuh."""
         if _is_transposed(x):
             return "kTransposed"
-        return "kPacked" if _leading_dimension(x) == x.shape[1] == self.config.resident_width else "kStrided"
+        packed = self._leading_dimension(x) == x.shape[1] == self.config.resident_width
+        return "kPacked" if packed else "kStrided"
+
+    def _leading_dimension(self, x: View) -> int:
+        return x.layout.byte_strides[_is_transposed(x)] // x.dtype.itemsize
 
 
 def _is_transposed(x: View) -> bool:
     return x.layout.byte_strides[1] != x.dtype.itemsize
 
 
-def _leading_dimension(x: View) -> int:
-    return x.layout.byte_strides[_is_transposed(x)] // x.dtype.itemsize
+def _matrices(
+    config: Config, transposed_a: bool, transposed_b: bool, words: np.ndarray
+) -> tuple[Matrix, Matrix]:
+    """A and B as matmul/swizzled_tile.cuh copies them, from the MatmulShape that leads the params."""
+    rows, columns, width, a_stride, b_stride = words[:5].tolist()
+
+    def matrix(count: int, stride: int, transposed: bool, box_rows: int) -> Matrix:
+        if transposed:
+            return Matrix(width, count, stride, config.resident_width or DEPTH)
+        # A lone row may have any stride. No copy reads an operand without rows.
+        return Matrix(max(count, 1), width, stride if count > 1 else width, box_rows)
+
+    return matrix(rows, a_stride, transposed_a, config.rows), matrix(
+        columns, b_stride, transposed_b, config.slice_columns
+    )
