@@ -45,7 +45,7 @@ $(DEMO)/installed: pyproject.toml
 # CuPy is the oldest that is supported.
 $(TEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable '.[cuda13,demo,test,lint]' 'cupy-cuda13x==14.2.*' torch==2.13.0
+	$(@D)/bin/pip install --quiet --editable '.[cuda13,demo,test,witness,lint]' 'cupy-cuda13x==14.2.*' torch==2.13.0
 	touch $@
 
 # Python 3.11's own pip cannot resolve torch's pin of cuda-toolkit. Few of the 6 GB are ever imported.

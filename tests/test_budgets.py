@@ -11,6 +11,8 @@ from tests.search import cases as search
 from tests.selection import full
 from tests.support import bfloat16, float32
 
+pytestmark = pytest.mark.each_mainloop
+
 each_seed = pytest.mark.parametrize("seed", [0, *map(full, range(1, 100))])
 PATHS = {
     "cublas": {"mainloop": "cublas"},

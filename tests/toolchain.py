@@ -82,7 +82,12 @@ def sound_code(kernel, architecture):
     code = machine_code(kernel, architecture)
     if architecture in SPILL_FREE:
         assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
-    if is_fused(kernel):
+    if kernel.target:
+        assert code.count("HGMMA") and not code.count("HMMA") and not code.warnings, (
+            kernel.expression,
+            code.warnings,
+        )
+    elif is_fused(kernel):
         assert all(map(code.count, ("HMMA.16816.F32", "LDSM", r"LDGSTS.*\.128"))), kernel.expression
     return code
 

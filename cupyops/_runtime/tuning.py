@@ -1,11 +1,18 @@
-"""The thresholds and sizes that plans choose by. None has been tuned on hardware yet."""
+"""The thresholds and sizes that plans choose by. No default has been tuned on hardware yet.
+
+Each card has its own: the defaults, but for what the profile says of it. `TUNING` gives those of the card
+that the thread is planning for.
+"""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
+
+from . import profile
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
 
@@ -15,7 +22,7 @@ def _forced_mainloop() -> str:
     return os.environ.get("CUPYOPS_MAINLOOP") or ("cublas" if forces_cublas else "")
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Tuning:
     # Work is split until each multiprocessor has this many blocks.
     blocks_per_multiprocessor: int = 8
@@ -49,6 +56,9 @@ class Tuning:
 
     # The matmul engine
     mainloop: str = _forced_mainloop()  # empty, unless one is forced
+    passed: tuple[str, ...] = ()  # the mainloops that have passed their check on this card
+    refused: tuple[str, ...] = ()  # the mainloops and tiles that have failed it
+    timings: tuple[profile.Timing, ...] = ()
     max_resident_width: int = 256  # wider rows take the K loop; a larger value would not fit shared memory
     candidate: int | None = None  # the index of the Config that each pass takes, in place of the default
     max_tile_padding: float = 1.34  # a large tile's padded rows over the smallest tile's
@@ -92,7 +102,6 @@ class Tuning:
     search_max_streamed_queries: int = 16  # which is all that the streaming mainloop holds
 
     # Barlow Twins, VICReg, SIGReg and Sinkhorn
-    barlow_gram_rows_per_column: float = 0.75  # below it the n × n form's 8 n² d beat the other's 6 n d²
     columns_min_rows_per_thread: int = 32  # which pay for a team's reduction
     sinkhorn_min_packs_per_thread: int = 4  # of each of its rows, likewise
 
@@ -110,8 +119,31 @@ class Tuning:
     matmul_copy_bytes: int = 8 << 20  # of one such copy, which must still save that many calls
 
 
-TUNING = Tuning()
+_DEFAULTS = Tuning()
+_overrides: dict[str, Any] = {}
+_of_card: ContextVar[dict[str, Any] | None] = ContextVar("cupyops thresholds", default=None)
 _cache_clearers: list[Callable[[], None]] = []
+
+
+class _Current:
+    def __getattr__(self, name: str) -> Any:
+        values = _of_card.get() or _overrides
+        return values[name] if name in values else getattr(_DEFAULTS, name)
+
+
+TUNING = cast(Tuning, _Current())
+
+
+@contextmanager
+def planning_for(device: int, **trial: Any) -> Iterator[None]:
+    """TUNING is that card's inside it. `trial` has values that a tuner tries out."""
+    entry = profile.entry_of(device)
+    found = {"passed": entry.passed, "refused": entry.refused, "timings": entry.timings}
+    token = _of_card.set(found | dict(entry.launch_sizes) | _overrides | trial)
+    try:
+        yield
+    finally:
+        _of_card.reset(token)
 
 
 def on_override(clear: Callable[[], None]) -> None:
@@ -119,26 +151,39 @@ def on_override(clear: Callable[[], None]) -> None:
     _cache_clearers.append(clear)
 
 
+def drop_plans() -> None:
+    for clear in _cache_clearers:
+        clear()
+
+
 def plan_cache(planner: Planner) -> Planner:
-    """Remember the plans of a function that depends only on its arguments and on TUNING."""
+    """Remembers the plans of a function that depends only on its arguments."""
     cached = lru_cache(maxsize=4096)(planner)
     on_override(cached.cache_clear)
     return cast(Planner, cached)
 
 
+def card_plan_cache(planner: Planner) -> Planner:
+    """The same for one that depends on TUNING too. Its first argument is the device."""
+
+    @wraps(planner)
+    def for_card(device: int, *arguments: Any) -> Any:
+        with planning_for(device):
+            return planner(device, *arguments)
+
+    return cast(Planner, plan_cache(for_card))
+
+
 @contextmanager
-def override(**values: object) -> Iterator[None]:
-    """Other thresholds for a while, for tuning and for tests. Not thread-safe."""
-
-    def install(table: dict[str, object]) -> None:
-        for name, value in table.items():
-            setattr(TUNING, name, value)
-        for clear in _cache_clearers:
-            clear()
-
-    before = {name: getattr(TUNING, name) for name in values}
-    install(values)
+def override(**values: Any) -> Iterator[None]:
+    """Other thresholds on every card for a while, for tuning and for tests. Not thread-safe."""
+    Tuning(**values)  # which refuses a wrong name
+    before = dict(_overrides)
+    _overrides.update(values)
+    drop_plans()
     try:
         yield
     finally:
-        install(before)
+        _overrides.clear()
+        _overrides.update(before)
+        drop_plans()

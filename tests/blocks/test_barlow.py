@@ -1,6 +1,7 @@
 """barlow_twins_loss and cross_correlation, against the textbook formulas in float64."""
 
 from functools import partial
+from unittest import mock
 
 import cupy
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 import cupyops as ops
 import cupysim
+from cupyops._ops.losses import barlow
 from cupyops._runtime import tuning
 from tests import accuracy, passes
 from tests.support import FLOATS, bfloat16, device, float16, float32, float64, host, rounded, widened
@@ -131,7 +133,10 @@ def test_two_rows_standardise_to_signs_so_that_only_eps_gives_a_gradient(width):
 @each_form
 @pytest.mark.parametrize("threshold", [0, 100])
 def test_either_form_at_any_shape_and_rows_split_over_blocks(shape, threshold):
-    with tuning.override(barlow_gram_rows_per_column=threshold, columns_min_rows_per_thread=1):
+    with (
+        mock.patch.object(barlow, "_GRAM_ROWS_PER_COLUMN", threshold),
+        tuning.override(columns_min_rows_per_thread=1),
+    ):
         verify(*views(shape, 0.1), float32)
         verify(*views(shape, 0.1), bfloat16)
 

@@ -19,6 +19,8 @@ from tests.contrastive.cases import (
 )
 from tests.support import bfloat16, device, float16, float32, float64, host, rounded, widened
 
+pytestmark = pytest.mark.each_mainloop
+
 LOSS_SCALE = 1024.0
 
 

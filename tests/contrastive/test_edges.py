@@ -19,6 +19,8 @@ from tests.support import (
     rounded,
 )
 
+pytestmark = pytest.mark.each_mainloop
+
 
 @each_form_type_and_path(main_types, ("nt_xent", "clip", "supcon"))
 def test_one_pair_has_no_loss_and_no_gradient(form, dtype, path):

@@ -9,6 +9,8 @@ import cupyops as ops
 from tests.contrastive.cases import Case, each_form_type_and_path, main_types, make, on
 from tests.support import float16, float32, float64, rounded
 
+pytestmark = pytest.mark.each_mainloop
+
 arcface = each_form_type_and_path(main_types, ("arcface",))
 
 

@@ -8,6 +8,8 @@ from tests import accuracy
 from tests.contrastive.cases import Case, each_form_type_and_path, main_types, make, on
 from tests.support import INTEGERS, bfloat16, float16, float32, float64, rounded
 
+pytestmark = pytest.mark.each_mainloop
+
 each_path = each_form_type_and_path(main_types, ("mined",))
 
 

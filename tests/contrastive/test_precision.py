@@ -9,6 +9,8 @@ import cupysim
 from tests.contrastive.cases import FORMS, Case, each_form, make, on
 from tests.support import bfloat16, float16, float32, float64, host, rounded, tf32_in_cupy
 
+pytestmark = pytest.mark.each_mainloop
+
 each_path = pytest.mark.parametrize("path", ["blocks", "tiles", "wide_tiles"])
 
 

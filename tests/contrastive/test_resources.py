@@ -15,7 +15,7 @@ from tests.contrastive.cases import ALL_FORMS, each_form_type_and_path, make
 from tests.counting import is_fused, kernel_names
 from tests.support import bfloat16, float32, traffic
 
-pytestmark = pytest.mark.sim
+pytestmark = [pytest.mark.sim, pytest.mark.each_mainloop]
 
 MIB = 1 << 20
 on = partial(cases.on, separate_temporaries=False)  # as users run

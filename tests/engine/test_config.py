@@ -1,6 +1,7 @@
 """Which Config a pass gets, the variable that forces a mainloop, and the line that a new plan logs."""
 
 import logging
+import os
 from unittest import mock
 
 import cupy
@@ -15,7 +16,6 @@ from cupyops._runtime.launch import Hardware
 from tests.contrastive.cases import make
 from tests.counting import kernel_names
 from tests.maxsim import cases as maxsim
-from tests.process import python
 from tests.search import cases as search
 from tests.selection import full
 from tests.support import bfloat16, float16, float32, float64
@@ -70,7 +70,8 @@ def test_the_plan_chooses_the_mainloop(call, dtype, width, capability, forced, e
     ("forced", "capability", "message"),
     [
         ("sm80", (7, 5), "CUPYOPS_MAINLOOP=sm80 needs compute capability 8.0, and this GPU has 7.5"),
-        ("sm90", (8, 0), "CUPYOPS_MAINLOOP must be .*, got 'sm90'"),
+        ("sm90", (8, 0), "CUPYOPS_MAINLOOP=sm90 needs compute capability 9.0, and this GPU has 8.0"),
+        ("sm90", (10, 0), "CUPYOPS_MAINLOOP=sm90 needs compute capability 9.0, and this GPU has 10.0"),
         ("fast", (9, 0), "CUPYOPS_MAINLOOP must be .*'cublas', got 'fast'"),
     ],
 )
@@ -90,8 +91,8 @@ def test_a_mainloop_that_the_card_lacks_is_refused(call, forced, capability, mes
     ids=str,
 )
 def test_the_variables(environment, forced):
-    script = "import runpy, sys; print(runpy.run_path(sys.argv[1])['TUNING'].mainloop)"
-    assert python("-c", script, tuning.__file__, simulate=False, **environment).stdout.strip() == forced
+    with mock.patch.dict(os.environ, environment, clear=True):
+        assert tuning._forced_mainloop() == forced
 
 
 @pytest.mark.parametrize(

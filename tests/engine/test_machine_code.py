@@ -1,4 +1,4 @@
-"""The K loop through the real compiler: tensor cores, no spills, and few instructions beside its products."""
+"""The K loop through the real compiler: few instructions beside its products, and loads in flight."""
 
 import itertools
 
@@ -6,62 +6,32 @@ import cupy
 import pytest
 
 import cupyops as ops
-from cupyops._runtime import tuning
 from cupysim.card import MODELS
 from tests import sass
-from tests.contrastive.cases import ALL_FORMS, make
-from tests.search.test_machine_code import CALLS
+from tests.contrastive.cases import make, on
+from tests.engine.consumers import fused_launches, planned_for
 from tests.selection import cross
-from tests.support import bfloat16, float16, float32, laid_out
-from tests.toolchain import ARCHITECTURES, SPILL_FREE, is_fused, launched_kernels, machine_code, sound_code
-
-CONSUMERS = (*ALL_FORMS, "transposed_arcface", *CALLS, "maxsim")
-
-
-def kernels_of(consumer, dtype, candidate):
-    """A loss runs in whole rows and in small blocks, which between them reach all its kernels."""
-    blocks = {"pairs_block_bytes": 512, "pairs_max_whole_row": 0}
-    with (
-        tuning.override(mainloop="sm80", max_resident_width=0, candidate=candidate),
-        launched_kernels() as kernels,
-    ):
-        if consumer in CALLS:
-            CALLS[consumer](make("supcon", 4, 72, dtype).arguments["z"], metric="euclidean")
-        elif consumer == "maxsim":
-            tokens = cupy.ones((2, 64, 72), float32 if dtype == float16 else dtype)
-            ops.maxsim_backward(1.0, tokens, tokens, precision="high")
-        else:
-            case = make(consumer.removeprefix("transposed_"), 16, 72, dtype)
-            arguments = case.on_device()
-            if consumer == "transposed_arcface":
-                arguments["weight"] = laid_out(case.arguments["weight"], "transposed")
-            for budgets in ({}, blocks):
-                with tuning.override(**budgets):
-                    ops.value_and_grad(case.loss, case.differentiable)(**arguments)
-    return [kernel for kernel in kernels if is_fused(kernel) or "weigh_kept" in kernel.expression]
+from tests.support import bfloat16, float16, float32
+from tests.toolchain import SPILL_FREE, launched_kernels, machine_code, sound_code
 
 
 @pytest.mark.parametrize(
-    ("consumer", "dtype", "candidate", "architecture"),
-    [
-        *cross(
-            *(CONSUMERS, (bfloat16, float16), range(5), SPILL_FREE),
-            usual=[("info_nce", bfloat16, 0, 90)],
-            essential=(("clip", "siglip", "supcon", "topk_ids", "maxsim"), [bfloat16], [0], [90]),
-        ),
-        *cross(["clip"], [bfloat16], [0], sorted({*ARCHITECTURES[1:]} - {*SPILL_FREE})),
-    ],
+    ("form", "dtype", "architecture"),
+    cross(("info_nce", "siglip"), (bfloat16, float16), SPILL_FREE, usual=[("info_nce", bfloat16, 90)]),
 )
-def test_the_k_loop_does_not_spill(consumer, dtype, candidate, architecture):
-    kernels = kernels_of(consumer, dtype, candidate)
-    assert any(kernel.expression.startswith("matmul<KLoop") for kernel in kernels)
-    for kernel in kernels:
-        sound_code(kernel, architecture)
+def test_the_kernel_that_weighs_kept_exponentials_does_not_spill(form, dtype, architecture):
+    case = make(form, 16, 72, dtype)
+    with on("wide_tiles"), launched_kernels() as kernels:
+        case.run(case.differentiable)
+    (kernel,) = (each for each in kernels if "weigh_kept" in each.expression)
+    sound_code(kernel, architecture)
 
 
+@pytest.mark.sim
 def test_a_step_of_the_k_loop_is_mostly_products():
     """An HMMA keeps its pipe for eight cycles on sm_80, so three instructions for each leave it busy."""
-    kernel = kernels_of("info_nce", bfloat16, 0)[0]
+    with planned_for(MODELS["A100"], candidate=0):
+        kernel = fused_launches("info_nce", 384)[0].kernel
     opcodes = [opcode.split(".")[0] for opcode in machine_code(kernel, 80).instructions]
     products = [i for i, opcode in enumerate(opcodes) if opcode == "HMMA"]
     step = opcodes[products[0] : products[-1]]

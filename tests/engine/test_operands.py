@@ -8,6 +8,8 @@ from tests.contrastive.cases import make, on
 from tests.selection import cross
 from tests.support import bfloat16, float16, host, laid_out, rounded
 
+pytestmark = pytest.mark.each_mainloop
+
 PATHS = ("tiles", "windowed_tiles", "wide_tiles", "wide_windowed_tiles", "blocks")
 
 

@@ -13,6 +13,8 @@ from tests.engine.test_counts import each_library
 from tests.selection import cross, full
 from tests.support import bfloat16, float16, float32
 
+pytestmark = pytest.mark.each_mainloop
+
 
 def halved(**more):
     return tuning.override(pairs_min_symmetric_rows=0, separate_temporaries=True, **more)

@@ -10,6 +10,8 @@ from tests.selection import cross, full
 from tests.support import FLOATS, bfloat16, float16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, is_fused, launched_kernels, sound_code
 
+pytestmark = pytest.mark.each_mainloop
+
 MIB = 2**20
 QUERY_TOKENS, DOC_TOKENS, WIDTH = 32, 180, 128
 USUAL, MORE_QUERIES, MORE_DOCS = (256, 512), (2560, 512), (256, 5120)

@@ -23,6 +23,8 @@ from tests.support import (
     widened,
 )
 
+pytestmark = pytest.mark.each_mainloop
+
 
 def bits(results):
     return [x.tobytes() for x in results]

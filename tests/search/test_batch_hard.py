@@ -11,6 +11,8 @@ from tests import accuracy
 from tests.search.cases import both_paths, cramped_paths, integers, normal, on, on_device, verify_loss
 from tests.support import float32, host
 
+pytestmark = pytest.mark.each_mainloop
+
 verify = partial(verify_loss, ops.batch_hard_triplet_loss)
 each_metric = pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 

@@ -12,6 +12,8 @@ from tests import accuracy
 from tests.search.cases import both_paths, cramped_paths, exact_loss, normal, on, on_device, verify_loss
 from tests.support import float32, host
 
+pytestmark = pytest.mark.each_mainloop
+
 verify = partial(verify_loss, ops.koleo_loss)
 
 

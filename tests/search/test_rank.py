@@ -19,6 +19,8 @@ from tests.search.cases import (
 from tests.support import INTEGERS, host, laid_out
 from tests.table.search import all_scores
 
+pytestmark = pytest.mark.each_mainloop
+
 each_metric = pytest.mark.parametrize("metric", ["cosine", "dot", "euclidean"])
 
 

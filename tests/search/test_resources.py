@@ -11,7 +11,7 @@ from tests.search.cases import integers, normal, on, on_device
 from tests.selection import full
 from tests.support import bfloat16, float16, float32, float64
 
-pytestmark = pytest.mark.sim
+pytestmark = [pytest.mark.sim, pytest.mark.each_mainloop]
 
 MIB, MILLION = 1 << 20, 10**6
 SIZES = [(4096, MILLION), (4096, 10 * MILLION), (40960, MILLION)]

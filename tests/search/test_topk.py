@@ -19,6 +19,8 @@ from tests.search.cases import (
 )
 from tests.support import INTEGERS, LAYOUTS, bfloat16, float16, float32, float64, host, laid_out, rounded
 
+pytestmark = pytest.mark.each_mainloop
+
 each_metric = pytest.mark.parametrize("metric", ["cosine", "dot", "euclidean"])
 
 

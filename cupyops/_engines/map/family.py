@@ -24,7 +24,7 @@ from ..._runtime.dtypes import (
 from ..._runtime.layout import PACK_BYTES, Layout, Shape
 from ..._runtime.memory import empty, overlap
 from ..._runtime.plan import Plan, View
-from ..._runtime.tuning import plan_cache
+from ..._runtime.tuning import card_plan_cache, plan_cache
 from .plan import Formula, result_order
 from .run import Map, unaliased
 
@@ -111,7 +111,7 @@ class Family:
         """Records `evaluate` as a step of a plan. The operands are checked arrays and host floats."""
         signature = tuple(x.layout if isinstance(x, View) else float for x in operands.values())
         resolved = _resolve(
-            self, name, function, tuple(operands), signature, tuple(x.layout for x in outputs)
+            plan.device, self, name, function, tuple(operands), signature, tuple(x.layout for x in outputs)
         )
         resolved.run.record(plan, list(operands.values()), outputs)
 
@@ -121,7 +121,7 @@ class Family:
         """Returns the _Resolved, the operands as CuPy arrays or Python scalars, and the `out` arrays."""
         values = [call.operand(argument, x, self.accepts(argument)) for argument, x in operands.items()]
         signature = tuple([Layout.of(x) if isinstance(x, cupy.ndarray) else type(x) for x in values])
-        request = (self, call.name, function, tuple(operands), signature)
+        request = (call.device or 0, self, call.name, function, tuple(operands), signature)
         resolved = _resolve(*request, None)
         if out is None:
             return resolved, values, []
@@ -191,8 +191,9 @@ class Gradient(Family):
         return tuple(kind if isinstance(kind := kinds[name], np.dtype) else common for name in self.full)
 
 
-@plan_cache
+@card_plan_cache
 def _resolve(
+    device: int,
     family: Family,
     name: str,
     function: str,

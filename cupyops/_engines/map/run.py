@@ -13,7 +13,7 @@ from ..._runtime.layout import Layout
 from ..._runtime.memory import empty, overlap, same_elements
 from ..._runtime.plan import HostFloat, Plan, View
 from ..._runtime.sources import source
-from ..._runtime.tuning import TUNING, plan_cache
+from ..._runtime.tuning import TUNING, card_plan_cache
 from .plan import Formula, plan_launch
 
 
@@ -83,17 +83,17 @@ def assign(out: cupy.ndarray, value: Any) -> cupy.ndarray:
     """out[...] = value, on the current device, for a scalar or an array that broadcasts and is cast."""
     if isinstance(value, cupy.ndarray):
         value = unaliased(value, [out])
-        copy = _plan_assignment(Layout.of(value), Layout.of(out))
+        copy = _plan_assignment(out.data.device_id, Layout.of(value), Layout.of(out))
     else:
         value = compute_type(out.dtype).type(value)
-        copy = _plan_assignment(None, Layout.of(out))
+        copy = _plan_assignment(out.data.device_id, None, Layout.of(out))
     copy([value], [out])
     return out
 
 
 def record_assign(plan: Plan, out: View, value: View | HostFloat | float) -> View:
     """`assign` as a step of a plan. `out` and `value` must not overlap."""
-    _plan_assignment(value.layout if isinstance(value, View) else None, out.layout).record(
+    _plan_assignment(plan.device, value.layout if isinstance(value, View) else None, out.layout).record(
         plan, [value], [out]
     )
     return out
@@ -104,8 +104,8 @@ def record_copy(plan: Plan, x: View, dtype: DType) -> View:
     return record_assign(plan, plan.empty(x.shape, dtype), x)
 
 
-@plan_cache
-def _plan_assignment(value: Layout | None, out: Layout) -> Map:
+@card_plan_cache
+def _plan_assignment(device: int, value: Layout | None, out: Layout) -> Map:
     stored = (value or out).dtype
     compute = compute_type(stored)
     storage = stored if stored in FLOATS and out.dtype in FLOATS else None

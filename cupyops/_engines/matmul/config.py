@@ -57,10 +57,14 @@ class Config(NamedTuple):
     splits: int = 1  # of the columns
 
     def __str__(self) -> str:
+        return f"Config({self.tile}, splits={self.splits})"
+
+    @property
+    def tile(self) -> str:
+        """Its name in the profile."""
         loop = "block reader" if not self.fused else "resident" if self.resident_width else "K loop"
         name = "stream" if self.mainloop == "stream" else f"{self.mainloop} {loop}"
-        sizes = f"tile={self.rows}x{self.columns}, warps={self.warps}, stages={self.stages}"
-        return f"Config({name}, {sizes}, splits={self.splits})"
+        return f"{name}, tile={self.rows}x{self.columns}, warps={self.warps}, stages={self.stages}"
 
     @property
     def fused(self) -> bool:

@@ -48,6 +48,7 @@ class Matmul:
         self._pass = of
         self._compute = compute_type(of.dtype)
         self.config = config or default_config(of, plan.hardware)
+        plan.passes.append(of)
         self._step = self.config.columns
         self._block: View | None = None
 

@@ -18,7 +18,7 @@ def can_stream(of: Pass, b: View, card: Hardware) -> bool:
     """Whether the rows of `b` are dense, and those of A are few enough to stay in shared memory."""
     dense = b.size > 0 and (of.width == 1 or b.layout.byte_strides[1] == b.dtype.itemsize)
     fits = of.rows <= _CONFIG.rows and _fixed_bytes(of) + _bytes_of_a(of, b.dtype) <= card.shared_bytes
-    return dense and fits and not TUNING.mainloop
+    return dense and fits and not TUNING.mainloop and "stream" not in TUNING.refused
 
 
 class Stream(Matmul):

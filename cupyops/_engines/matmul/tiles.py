@@ -13,17 +13,12 @@ _RESIDENT = {
     Kind.FORWARD_WITH_LABELS: ((2, 48, False), (2, 48, False), (1, 32, True)),
     Kind.BACKWARD: ((2, 64, True), (2, 48, False), (1, 32, False)),
     Kind.BACKWARD_WITH_IDS: ((2, 32, False), (1, 64, False), (1, 32, False)),
-    Kind.BACKWARD_WITH_LABELS: ((2, 32, False), (1, 48, False), (1, 32, False)),
+    Kind.BACKWARD_WITH_LABELS: ((1, 48, False), (1, 48, False), (1, 32, False)),
     Kind.SYMMETRIC: ((2, 64, True), (2, 64, True), (1, 32, True)),
     Kind.SEARCH: ((2, 64, True), (2, 64, True), (1, 32, True)),
     Kind.HARDEST: ((2, 64, True), (2, 64, False), (1, 32, True)),
     Kind.MAXSIM: ((2, 64, True), (2, 64, True), (1, 32, True)),
     Kind.MAXSIM_SHORT: ((2, 32, True), (2, 32, True), (1, 32, True)),
-}
-# Where ptxas does worse for some cards.
-_RESIDENT_ON = {
-    ((8, 6), Kind.BACKWARD_WITH_LABELS): ((1, 48, False), (1, 48, False), (1, 32, False)),
-    ((8, 9), Kind.BACKWARD_WITH_LABELS): ((1, 48, False), (1, 48, False), (1, 32, False)),
 }
 
 # The K loop's tiles, best first. 256 × 128 reads a quarter less from L2 than 128 × 128. Two stages fit cards
@@ -65,8 +60,7 @@ _SM90_MAX_SUMS = 192  # registers of a thread, for a backward pass's scores, wei
 
 def sm80_tiles(of: Pass, card: Hardware, resident_width: int) -> list[Config]:
     if resident_width:
-        by_width = _RESIDENT_ON.get((card.capability, of.kind), _RESIDENT[of.kind])
-        slabs, columns, in_registers = by_width[min(resident_width // DEPTH, 3) - 1]
+        slabs, columns, in_registers = _RESIDENT[of.kind][min(resident_width // DEPTH, 3) - 1]
         # Two blocks of four warps overlap their phases. One of eight needs the tiles of B only once.
         tiles = [
             Config(

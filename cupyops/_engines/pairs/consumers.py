@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..._runtime.dtypes import INT64, DType
 from ..._runtime.plan import Plan, View
-from ..matmul import Consumer, Kind, Matmul, Pass
+from ..matmul import Config, Consumer, Kind, Matmul, Pass
 from .table import INVERSE_NORM, ROW_SCALE, Direction, Staged
 
 
@@ -27,7 +27,14 @@ class LossPass(Matmul):
     """
 
     def __init__(
-        self, plan: Plan, staged: Staged, largest: Direction, *, forward: bool, symmetric: bool = False
+        self,
+        plan: Plan,
+        staged: Staged,
+        largest: Direction,
+        *,
+        forward: bool,
+        symmetric: bool = False,
+        config: Config | None = None,
     ) -> None:
         self._staged = staged
         self._forward = forward
@@ -56,7 +63,7 @@ class LossPass(Matmul):
                 kind = Kind.BACKWARD_WITH_LABELS
         sizes = len(largest.own), len(largest.other), table.width
         name = f"{self._file} of rows {largest.own.start}:{largest.own.stop}"
-        super().__init__(plan, name, Pass(kind, *sizes, table.dtype, column_bytes, partials_bytes))
+        super().__init__(plan, name, Pass(kind, *sizes, table.dtype, column_bytes, partials_bytes), config)
 
     def launch(
         self,

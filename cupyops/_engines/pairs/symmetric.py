@@ -6,6 +6,7 @@ from ..._runtime.layout import WARP, ceil_div
 from ..._runtime.plan import Plan
 from ..._runtime.splitting import parts
 from ..._runtime.tuning import TUNING
+from ..matmul import Config
 from .consumers import LossPass, Splits
 from .table import Direction, Partials, Staged, Table
 
@@ -24,20 +25,22 @@ def record_symmetric(plan: Plan, staged: Staged) -> Partials:
     rows = table.regions[0].rows
     sums = 1 + table.parameter_grads
 
-    def pass_for(own: range) -> LossPass:
+    def pass_for(own: range, config: Config | None = None) -> LossPass:
         half = rows[: len(rows) // 2 + 1]
-        return LossPass(plan, staged, Direction(own, half, True, True), forward=True, symmetric=True)
+        return LossPass(
+            plan, staged, Direction(own, half, True, True), forward=True, symmetric=True, config=config
+        )
 
-    tile = pass_for(rows).config.rows
+    config = pass_for(rows).config
+    tile = config.rows
     # A tile leaves its sums for half of the rows. A strip's are then no larger than those of the backward
     # pass.
     strips = parts(rows, tile * 2 * table.params.pitch // sums, tile)
-    matmul = pass_for(strips[0])
+    matmul = pass_for(strips[0], config)
     affordable = TUNING.pairs_splits_bytes // (4 * table.epilogue.partial * len(rows))
     splits = matmul.split(
         most=max(affordable, _ALWAYS_AFFORDABLE_SPLITS), overhead=TUNING.pairs_split_cost_in_tiles
     )
-    assert matmul.config.rows == tile
 
     partials = plan.empty(((splits + 1) * len(rows), table.epilogue.partial), table.compute)
     of_columns = partials[range(splits * len(rows), partials.shape[0])]

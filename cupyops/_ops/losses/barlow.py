@@ -26,8 +26,9 @@ from ..._runtime import blas
 from ..._runtime.call import Array, Call, Operand
 from ..._runtime.dtypes import compute_type
 from ..._runtime.plan import HostFloat, Plan, View
-from ..._runtime.tuning import TUNING
 
+# Below it the n × n form's 8 n² d beat the other's 6 n d². It shapes the saved state, so no card may tune it.
+_GRAM_ROWS_PER_COLUMN = 0.75
 _FIELDS = 8
 
 
@@ -42,7 +43,7 @@ class _BarlowTwins(TwoViewLoss):
     def state(self, args: Arguments) -> list[Spec]:
         """The statistics, their totals, the standardised views, and two n × n matrices or one of d × d."""
         (rows, width), stats_type, operand_type = self.shape_and_types(args)
-        weights = (2, rows, rows) if rows < TUNING.barlow_gram_rows_per_column * width else (1, width, width)
+        weights = (2, rows, rows) if rows < _GRAM_ROWS_PER_COLUMN * width else (1, width, width)
         return [
             Spec((_FIELDS, width), stats_type),
             Spec((TOTALS,), stats_type),

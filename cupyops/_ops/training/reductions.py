@@ -12,7 +12,7 @@ from ..._runtime.dtypes import FLOAT64, FLOATS, INT64, NUMBERS_AND_BOOL, UINT64,
 from ..._runtime.layout import Layout
 from ..._runtime.memory import empty, overlap
 from ..._runtime.plan import Plan
-from ..._runtime.tuning import plan_cache
+from ..._runtime.tuning import card_plan_cache
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -52,13 +52,13 @@ def _reduction(name: str, x: Array, axis: Axes, keepdims: bool, out: Array | Non
             target = empty(shape, dtype)
         elif overlap(array, target):
             array = copied(array)
-        plan = _plan(name, Layout.of(array), axes, Layout.of(target), array.data.device_id)
+        plan = _plan(array.data.device_id, name, Layout.of(array), axes, Layout.of(target))
         plan.run_in_cupy([array.data.ptr, target.data.ptr])
     return target
 
 
-@plan_cache
-def _plan(name: str, x: Layout, axes: tuple[int, ...], out: Layout, device: int) -> Plan:
+@card_plan_cache
+def _plan(device: int, name: str, x: Layout, axes: tuple[int, ...], out: Layout) -> Plan:
     plan = Plan(device)
     reduce(plan, name, plan.operand(x), axes, plan.operand(out))
     return plan.finish()
