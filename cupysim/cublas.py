@@ -1,15 +1,22 @@
-"""cuBLAS's GEMMs on NumPy. Each public method stands in for CuPy's wrapper of the same name."""
+"""cuBLAS's GEMMs on NumPy.
+
+Each public method stands in for CuPy's wrapper of the same name, or for the function of the C library.
+"""
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from cupy.cuda import get_current_stream
+from cupy_backends.cuda.api.runtime import CUDARuntimeError
+from cupy_backends.cuda.libs.cublas import CUBLASError
 
-from . import memory, tracing
+from . import capture, memory, tracing
+from .cublas_library import library_of
 from .errors import KernelFault
 from .native import machine, state
 
@@ -52,6 +59,9 @@ _SCALE_TYPES = {
 } | {(compute, type, type): type for compute in _FAST_32F for type in (_F32, _C64)}
 _OPERATIONS = _NO_TRANSPOSE, _TRANSPOSE, _CONJUGATE_TRANSPOSE = 0, 1, 2
 _SCALARS_ON_DEVICE = 1
+_NOT_INITIALIZED = 1  # cublasStatus_t
+_WORKSPACE_ALIGNMENT = 256
+_SCRIBBLED_BYTES = 1 << 20
 
 
 @dataclass
@@ -60,6 +70,7 @@ class _Handle:
     stream: int = 0
     math_mode: int = 0
     pointer_mode: int = 0
+    workspace: tuple[int, int] = (0, 0)  # the address and size of the caller's, if it gave one
 
 
 class _Matrices(NamedTuple):
@@ -122,12 +133,53 @@ class _Matrices(NamedTuple):
         return [(start, self.rows * size, self.columns, self.leading * size) for start in starts]
 
 
+class _Product(NamedTuple):
+    """A GEMM that cuBLAS has accepted."""
+
+    left: _Matrices
+    transa: int
+    right: _Matrices
+    transb: int
+    result: _Matrices
+    factors: list[Callable[[], Any]]  # they give alpha and beta
+    device: int
+    workspace: tuple[int, int]
+
+    def run(self, stream: int) -> None:
+        left, transa, right, transb, result, factors, device, workspace = self
+        for operand in (left, right, result):  # a graph may outlive them
+            operand.check(device)
+        _use_workspace(*workspace)
+        scale, keep = (read() for read in factors)
+        k = left.rows if transa else left.columns
+        if not state.skipping:
+            dtype = np.promote_types(scale.dtype, np.float32)
+            with np.errstate(all="ignore"):
+                values = np.zeros((), dtype)
+                if k and scale:  # by way of the transposes, which gives C's column-major order
+                    values = scale * (right.read(dtype, transb).mT @ left.read(dtype, transa).mT).mT
+                result.write(values + keep * result.read(dtype) if keep else values)
+        tracing.record(
+            "cublas_gemm",
+            device,
+            stream,
+            bytes_read=left.nbytes + right.nbytes + (result.nbytes if keep else 0),
+            bytes_written=result.nbytes,
+            flops=2 * result.rows * result.columns * k * result.batch,
+        )
+
+
 class Cublas:
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self._handles: dict[int, _Handle] = {}
+        self.library = library_of(self)
 
     def create(self) -> int:
+        try:
+            capture.check_unsafe("cublasCreate")
+        except CUDARuntimeError as error:
+            raise CUBLASError(_NOT_INITIALIZED) from error
         handle = next(self._numbers)
         self._handles[handle] = _Handle(machine.cuda_getDevice())
         return handle
@@ -136,7 +188,18 @@ class Cublas:
         del self._handles[handle]
 
     def setStream(self, handle: int, stream: int) -> None:
+        if capture.is_capturing(stream):  # CuPy's own refusal, not cuBLAS's
+            raise NotImplementedError("calling cuBLAS API during stream capture is currently unsupported")
+        self.cublasSetStream_v2(handle, stream)
+
+    def cublasSetStream_v2(self, handle: int, stream: int) -> None:
         self._handles[handle].stream = stream
+        self._handles[handle].workspace = 0, 0
+
+    def cublasSetWorkspace_v2(self, handle: int, address: int, size: int) -> None:
+        if address % _WORKSPACE_ALIGNMENT:
+            raise KernelFault("cuBLAS would refuse a workspace that is not aligned to 256 bytes")
+        self._handles[handle].workspace = address, size
 
     def getStream(self, handle: int) -> int:
         return self._handles[handle].stream
@@ -154,6 +217,11 @@ class Cublas:
         return self._handles[handle].pointer_mode
 
     def gemmStridedBatchedEx(self, handle: int, *arguments: int) -> None:
+        # CuPy's wrapper puts the handle on the current stream before every call.
+        self.setStream(handle, get_current_stream().ptr)
+        self.cublasGemmStridedBatchedEx(handle, *arguments)
+
+    def cublasGemmStridedBatchedEx(self, handle: int, *arguments: int) -> None:
         transa, transb, m, n, k, alpha = arguments[:6]
         a, a_type, lda, a_stride, b, b_type, ldb, b_stride = arguments[6:14]
         beta, c, c_type, ldc, c_stride, batch, compute, _algorithm = arguments[14:]
@@ -168,9 +236,6 @@ class Cublas:
         if context.device != machine.cuda_getDevice():
             raise _refusal(f"the handle is of device {context.device}, which is not current")
 
-        # CuPy's wrapper puts the handle on the current stream before every call.
-        context.stream = get_current_stream().ptr
-
         left = _Matrices("A", a, _DTYPES[a_type], batch, *((k, m) if transa else (m, k)), lda, a_stride)
         right = _Matrices("B", b, _DTYPES[b_type], batch, *((n, k) if transb else (k, n)), ldb, b_stride)
         result = _Matrices("C", c, _DTYPES[c_type], batch, m, n, ldc, c_stride)
@@ -179,23 +244,9 @@ class Cublas:
         if not batch * m * n:
             return
         _check_overlap(result, (left, right) if k else ())
-        scale, keep = (_scalar(context, address, _DTYPES[scale_type]) for address in (alpha, beta))
-
-        if not state.skipping:
-            dtype = np.promote_types(_DTYPES[scale_type], np.float32)
-            with np.errstate(all="ignore"):
-                values = np.zeros((), dtype)
-                if k and scale:  # by way of the transposes, which gives C's column-major order
-                    values = scale * (right.read(dtype, transb).mT @ left.read(dtype, transa).mT).mT
-                result.write(values + keep * result.read(dtype) if keep else values)
-        tracing.record(
-            "cublas_gemm",
-            context.device,
-            context.stream,
-            bytes_read=left.nbytes + right.nbytes + (result.nbytes if keep else 0),
-            bytes_written=result.nbytes,
-            flops=2 * m * n * k * batch,
-        )
+        factors = [_scalar(context, address, _DTYPES[scale_type]) for address in (alpha, beta)]
+        product = _Product(left, transa, right, transb, result, factors, context.device, context.workspace)
+        capture.enqueue(context.stream, "a GEMM", product.run)
 
     def gemmEx(self, handle: int, *arguments: int) -> None:
         *head, b, b_type, ldb, beta, c, c_type, ldc, compute, algorithm = arguments
@@ -218,14 +269,32 @@ def _check_overlap(result: _Matrices, inputs: tuple[_Matrices, ...]) -> None:
             raise KernelFault(f"cublas_gemm: C overlaps {operand.name}")
 
 
-def _scalar(context: _Handle, address: int, dtype: np.dtype[Any]) -> Any:
+def _use_workspace(address: int, size: int) -> None:
+    """cuBLAS may write any of it. Poisoning its start shows up an array that was given the same memory."""
+    if size:
+        memory.check(address, size, "cublas_gemm: the workspace spans")
+        if not state.skipping:
+            ctypes.memset(address, 0xFF, min(size, _SCRIBBLED_BYTES))
+
+
+def _scalar(context: _Handle, address: int, dtype: np.dtype[Any]) -> Callable[[], Any]:
+    """What gives its value when the GEMM runs. One on the host is read at once."""
+
+    def read() -> Any:
+        return np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)[0]
+
+    def read_device() -> Any:
+        memory.check(address, dtype.itemsize, "cublas_gemm: alpha or beta spans")
+        return read()
+
     if not address:
         raise _refusal("alpha or beta is a null pointer")
     if context.pointer_mode == _SCALARS_ON_DEVICE:
-        memory.check(address, dtype.itemsize, "cublas_gemm: alpha or beta spans")
-    elif machine.device_of(address) >= 0:
+        return read_device
+    if machine.device_of(address) >= 0:
         raise _refusal("alpha or beta is in device memory, and the pointer mode says host")
-    return np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)[0]
+    value = read()
+    return lambda: value
 
 
 def _refusal(reason: str) -> KernelFault:

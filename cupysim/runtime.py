@@ -1,16 +1,20 @@
 """CuPy's CUDA runtime calls. Each public method stands in for CuPy's wrapper of the same name.
 
-Work is done when it is issued, so streams are only labels and every wait is already over.
+Work is done when it is issued, unless it is captured, so streams are only labels and no wait takes time.
 """
 
 import ctypes
 import itertools
 import time
+from collections.abc import Callable
+from functools import partial
 
 from cupy_backends.cuda.api import runtime
 
-from . import memory, tracing
+from . import capture, memory, tracing
 from .card import MEMORY_BYTES, Card
+from .errors import KernelFault
+from .graph import Graph
 from .native import machine, state
 
 _INVALID_VALUE, _INVALID_DEVICE, _INVALID_HANDLE = 1, 101, 400
@@ -32,6 +36,7 @@ class Runtime:
         self._handles = itertools.count(0x1000, 0x10)  # clear of the default streams' 0, 1 and 2
         self._streams: dict[int, tuple[int, int]] = {}  # flags and priority
         self._event_times: dict[int, float] = {}
+        self._graphs: dict[int, Graph] = {}  # those that can be launched, too
         self._pinned: dict[int, ctypes.Array[ctypes.c_char]] = {}
         state.capacity = MEMORY_BYTES * card.devices
 
@@ -62,6 +67,7 @@ class Runtime:
         return 0
 
     def deviceSynchronize(self) -> None:
+        capture.check_device_wait()
         tracing.count_sync()
 
     def _check_device(self, device: int) -> None:
@@ -74,11 +80,13 @@ class Runtime:
         return max(0, MEMORY_BYTES - machine.bytes_on(machine.cuda_getDevice())), MEMORY_BYTES
 
     def hostAlloc(self, size: int, flags: int) -> int:
+        capture.check_unsafe("cudaHostAlloc")
         buffer = ctypes.create_string_buffer(size)
         self._pinned[ctypes.addressof(buffer)] = buffer
         return ctypes.addressof(buffer)
 
     def freeHost(self, address: int) -> None:
+        capture.check_unsafe("cudaFreeHost")
         del self._pinned[address]
 
     def pointerGetMemoryType(self, address: int) -> int:
@@ -101,6 +109,22 @@ class Runtime:
     def memcpyAsync(self, to: int, source: int, size: int, kind: int, stream: int) -> None:
         if not size:
             return
+        copy = partial(self._copy, to, source, size, kind)
+        if stream > runtime.streamLegacy and capture.is_capturing(stream):
+            copy = partial(self._replay_copy, to, source, size, kind)
+            if self._is_pageable(to, source):
+                raise NotImplementedError("cupysim lacks the capture of a copy from or to pageable memory")
+        capture.enqueue(stream, "copying", copy)
+
+    def _is_pageable(self, *addresses: int) -> bool:
+        return runtime.memoryTypeUnregistered in map(self.pointerGetMemoryType, addresses)
+
+    def _replay_copy(self, to: int, source: int, size: int, kind: int, stream: int) -> None:
+        if self._is_pageable(to, source):
+            raise KernelFault(f"a graph copies {size} bytes from {source:#x} to {to:#x}: use after free")
+        self._copy(to, source, size, kind, stream)
+
+    def _copy(self, to: int, source: int, size: int, kind: int, stream: int) -> None:
         from_device = (
             kind in (runtime.memcpyDeviceToHost, runtime.memcpyDeviceToDevice)
             or machine.device_of(source) >= 0
@@ -132,8 +156,10 @@ class Runtime:
         self.memsetAsync(address, value, size, 0)
 
     def memsetAsync(self, address: int, value: int, size: int, stream: int) -> None:
-        if not size:
-            return
+        if size:
+            capture.enqueue(stream, "filling memory", partial(self._fill, address, value, size))
+
+    def _fill(self, address: int, value: int, size: int, stream: int) -> None:
         memory.check(address, size, "filling")
         tracing.record("memset", machine.cuda_getDevice(), stream, bytes_written=size)
         if not state.skipping:
@@ -153,6 +179,7 @@ class Runtime:
         return stream
 
     def streamDestroy(self, stream: int) -> None:
+        capture.forget_stream(stream)
         del self._streams[stream]
 
     def streamGetFlags(self, stream: int) -> int:
@@ -162,13 +189,52 @@ class Runtime:
         return self._streams.get(stream, (0, 0))[1]
 
     def streamQuery(self, stream: int) -> int:
-        return 0
+        return _status_of(_check_stream_read, stream)
 
     def streamSynchronize(self, stream: int) -> None:
+        _check_stream_read(stream)
         tracing.count_sync()
 
     def streamWaitEvent(self, stream: int, event: int, flags: int = 0) -> None:
-        """The event has already happened, and the host does not wait."""
+        """Outside a capture the event has already happened, and the host does not wait."""
+        if flags:
+            raise NotImplementedError("cupysim lacks the flag cudaEventWaitExternal")
+        capture.wait_for_event(stream, event)
+
+    # Graphs
+
+    def streamBeginCapture(self, stream: int, mode: int = capture.RELAXED) -> None:
+        capture.begin(stream, mode)
+
+    def streamEndCapture(self, stream: int) -> int:
+        return self._new_graph(capture.end(stream))
+
+    def graphInstantiate(self, graph: int) -> int:
+        return self._new_graph(self._graph(graph))
+
+    def graphUpload(self, graph: int, stream: int) -> None:
+        self._graph(graph)
+        capture.check_uncaptured(stream, "uploading a graph")
+
+    def graphLaunch(self, graph: int, stream: int) -> None:
+        capture.check_uncaptured(stream, "launching a graph")
+        self._graph(graph).launch(stream)
+
+    def graphDestroy(self, graph: int) -> None:
+        del self._graphs[graph]
+
+    def graphExecDestroy(self, graph: int) -> None:
+        del self._graphs[graph]
+
+    def _new_graph(self, graph: Graph) -> int:
+        handle = next(self._handles)
+        self._graphs[handle] = graph
+        return handle
+
+    def _graph(self, handle: int) -> Graph:
+        if handle not in self._graphs:
+            raise runtime.CUDARuntimeError(_INVALID_VALUE)
+        return self._graphs[handle]
 
     # Events
 
@@ -179,22 +245,46 @@ class Runtime:
         return next(self._handles)
 
     def eventDestroy(self, event: int) -> None:
+        capture.forget_event(event)
         self._event_times.pop(event, None)
 
     def eventRecord(self, event: int, stream: int) -> None:
+        capture.record_event(event, stream)
         self._event_times[event] = time.perf_counter()
 
     def eventQuery(self, event: int) -> int:
-        return 0
+        return _status_of(_check_event_read, event)
 
     def eventSynchronize(self, event: int) -> None:
+        _check_event_read(event)
         tracing.count_sync()
 
     def eventElapsedTime(self, start: int, end: int) -> float:
         """Milliseconds on the host's clock, which say nothing about a GPU."""
+        capture.check_event_read(start)
+        capture.check_event_read(end)
         if start not in self._event_times or end not in self._event_times:
             raise runtime.CUDARuntimeError(_INVALID_HANDLE)
         return 1000 * (self._event_times[end] - self._event_times[start])
+
+
+def _check_stream_read(stream: int) -> None:
+    capture.check_uncaptured(stream, "a wait or a query by the host")
+    capture.check_unsafe("waiting for a stream, or querying one,")
+
+
+def _check_event_read(event: int) -> None:
+    capture.check_event_read(event)
+    capture.check_unsafe("waiting for an event, or querying one,")
+
+
+def _status_of(check: Callable[[int], None], handle: int) -> int:
+    """CuPy's queries return CUDA's status, where its other calls raise it."""
+    try:
+        check(handle)
+    except runtime.CUDARuntimeError as error:
+        return int(error.status)
+    return 0
 
 
 class _UnknownAttribute(runtime.CUDARuntimeError):

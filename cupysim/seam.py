@@ -28,11 +28,14 @@ _RESULTS = {
     "float": ("PyFloat_AsDouble", "0"),
 }
 _FAILURE_OVERRIDES = {"funcGetAttribute": "-2"}
+# The calls whose one optional argument, an int, matters. Cython passes it in a struct, or passes null.
+_WITH_OPTIONAL_INT = {"streamBeginCapture"}
 _PRELUDE = """
 #include <stddef.h>
 #include <stdint.h>
 #pragma GCC visibility push(default)
 typedef void PyObject;
+typedef struct { int count, value; } Optional;
 PyObject* PyObject_CallFunction(PyObject*, const char*, ...);
 intptr_t PyLong_AsSsize_t(PyObject*);
 double PyFloat_AsDouble(PyObject*);
@@ -74,6 +77,8 @@ def replace_attributes(module: ModuleType, implementation: object) -> None:
         if name not in _UNTOUCHED:
             lacking = _lacking(f"{module.__name__}.{name}")
             setattr(module, name, getattr(implementation, name, lacking))
+    if library := getattr(implementation, "library", None):  # for those who open the module with ctypes
+        module.__file__ = str(library)
 
 
 def _lacking(name: str) -> Callable[..., NoReturn]:
@@ -89,7 +94,12 @@ def _thunk(name: str, result: str, parameters: list[str]) -> str:
     types = list(itertools.takewhile(_FORMAT_CODES.__contains__, parameters))
     declared = ", ".join(f"{type} a{i}" for i, type in enumerate(types)) or "void"
     codes = "".join(_FORMAT_CODES[type] for type in types)
-    call = f'PyObject_CallFunction(target_{name}, "({codes})"{"".join(f", a{i}" for i in range(len(types)))})'
+    passed = "".join(f", a{i}" for i in range(len(types)))
+    call = f'PyObject_CallFunction(target_{name}, "({codes})"{passed})'
+    if name in _WITH_OPTIONAL_INT:
+        declared += ", int skip_dispatch, const Optional* optional"
+        with_optional = f'PyObject_CallFunction(target_{name}, "({codes}i)"{passed}, optional->value)'
+        call = f"optional && optional->count ? {with_optional} : {call}"
     if result not in _RESULTS:
         return f"PyObject* target_{name};\nPyObject* call_{name}({declared}) {{ return {call}; }}"
     convert, failure = _RESULTS[result]

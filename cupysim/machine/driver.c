@@ -1,5 +1,6 @@
 // The CUDA calls that CuPy makes for every operation. They have the signatures of CuPy's own wrappers
-// and never enter Python, so that a measurement of host time sees CuPy and not the simulator.
+// and enter Python only during a stream capture, so that a measurement of host time sees CuPy and not the
+// simulator.
 #include "machine.h"
 
 // From Python's stable ABI, declared here so that building needs no Python headers.
@@ -7,6 +8,9 @@ typedef struct PyObject PyObject;
 PyObject* Py_BuildValue(const char* format, ...);
 PyObject* PyErr_Format(PyObject* type, const char* format, ...);
 PyObject* PyObject_CallFunction(PyObject* callable, const char* format, ...);
+PyObject* PyObject_CallMethod(PyObject* object, const char* name, const char* format, ...);
+int PyObject_IsTrue(PyObject* object);
+void Py_DecRef(PyObject* object);
 
 enum { CUDA_ERROR_INVALID_VALUE = 1, CUDA_ERROR_MEMORY_ALLOCATION = 2 };
 
@@ -20,6 +24,19 @@ EXPORT void set_error_types(PyObject* fault_type, PyObject* status_checker) {
 }
 
 EXPORT void set_device(int device) { current_device = device; }
+
+static PyObject* capture_hooks;  // capture.py, while any stream is being captured
+
+EXPORT void set_capture_hooks(PyObject* hooks) { capture_hooks = hooks; }
+
+// A hook's answer as 0 or 1, or -1 if it raised.
+static int truth_of(PyObject* answer) {
+  int truth = answer ? PyObject_IsTrue(answer) : -1;
+  Py_DecRef(answer);
+  return truth;
+}
+
+#define ASK_CAPTURE(...) (capture_hooks ? truth_of(PyObject_CallMethod(capture_hooks, __VA_ARGS__)) : 0)
 
 static Record* records;  // a queue that Python drains
 static size_t records_logged, records_taken, records_capacity;
@@ -48,17 +65,19 @@ EXPORT u64 take_peak_bytes(void) {
 
 EXPORT int cuda_getDevice(void) { return current_device; }
 
-EXPORT int cuda_streamIsCapturing(intptr_t stream) { return false; }
+EXPORT int cuda_streamIsCapturing(intptr_t stream) { return ASK_CAPTURE("is_capturing", "n", stream) > 0; }
 
 EXPORT PyObject* cuda__ensure_context(void) { return Py_BuildValue(""); }
 
 EXPORT intptr_t cuda_malloc(size_t size) {
+  if (ASK_CAPTURE("check_unsafe", "s", "cudaMalloc") < 0) return 0;
   u64 address = size ? allocate(size, current_device) : 0;
   if (size && !address) PyObject_CallFunction(check_status, "i", CUDA_ERROR_MEMORY_ALLOCATION);
   return address;
 }
 
 EXPORT PyObject* cuda_free(intptr_t address) {
+  if (ASK_CAPTURE("check_unsafe", "s", "cudaFree") < 0) return NULL;
   if (!address || release(address)) return Py_BuildValue("");
   return PyObject_CallFunction(check_status, "i", CUDA_ERROR_INVALID_VALUE);
 }
@@ -85,6 +104,10 @@ EXPORT PyObject* cuda_launchKernel(const Kernel* kernel, u32 gx, u32 gy, u32 gz,
                   dynamic_shared_bytes, kernel->dynamic_shared_limit);
   if (kernel->device != (u32)current_device)
     return REFUSE("it was loaded on device %u, and device %d is current", kernel->device, current_device);
+
+  int captured = ASK_CAPTURE("captures_kernel", "nn(IIIIIII)n", stream, (intptr_t)kernel, gx, gy, gz, bx, by,
+                             bz, dynamic_shared_bytes, (intptr_t)arguments);
+  if (captured) return captured < 0 ? NULL : Py_BuildValue("");
 
   launch.kernel = kernel;
   launch.dynamic_shared_bytes = dynamic_shared_bytes;

@@ -388,8 +388,8 @@ def test_missing_instruction_is_named(head):
 def test_missing_cuda_calls_are_named():
     with pytest.raises(NotImplementedError, match="mallocManaged"):
         cupy.cuda.malloc_managed(8)
-    with pytest.raises(NotImplementedError, match="streamBeginCapture"):
-        cupy.cuda.Stream().begin_capture()
+    with pytest.raises(NotImplementedError, match="mallocAsync"):
+        cupy.cuda.runtime.mallocAsync(8, 0)
     with pytest.raises(NotImplementedError, match=r"thrust\.sort"):
         cupy.empty(8).sort()
     with pytest.raises(NotImplementedError, match="NUM_REGS"):
