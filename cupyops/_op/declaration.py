@@ -6,7 +6,7 @@ shapes, the shapes and types of the result and of the saved state, and the launc
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -15,7 +15,6 @@ import cupy
 from .._engines.map import copied, record_copy
 from .._runtime.call import Call
 from .._runtime.dtypes import FLOATS, DType
-from .._runtime.launch import Hardware
 from .._runtime.layout import Layout, Shape
 from .._runtime.memory import overlap, same_elements
 from .._runtime.plan import HostFloat, Plan, PlanCache, View
@@ -66,10 +65,7 @@ _LOG = logging.getLogger("cupyops")
 
 class Op:
     is_loss = False  # whether value_and_grad takes it
-    capturable = True  # whether a CUDA graph can capture every call
-    # The greatest width at which a CUDA graph can capture a call of an op that is not `capturable`, from the
-    # arrays' types, `precision` and the device. It picks an operator's tag, and nothing else.
-    capturable_width: Callable[[Sequence[DType], str, Hardware], int] | None = None
+    capturable = True  # whether a CUDA graph can capture every call that has no process group
     saved_arrays = 0  # the number of arrays in its state
     saves_always = True  # False if the state is large; torch's operator then has an argument `save`
     grads_in_forward = False  # whether autograd's forward pass makes the gradients, if they are required
@@ -151,10 +147,12 @@ class Op:
 
     def plan(self, call: Call, names: Sequence[str], values: Sequence[Any], task: Task) -> Plan:
         """`values` are the checked arguments `names`, then `grad` and `out` or None, then any saved state."""
-        described = tuple(map(call.describe, values))
+        return self._plan(call, names, tuple(map(call.describe, values)), task)
+
+    def _plan(self, call: Call, names: Iterable[str], described: tuple[Any, ...], task: Task) -> Plan:
         key = (self, task, call.device, described)
         plan = _PLANS.get(key)
-        return _PLANS.add(key, self._new_plan(call, names, described, task)) if plan is None else plan
+        return _PLANS.add(key, self._new_plan(call, list(names), described, task)) if plan is None else plan
 
     def _new_plan(self, call: Call, names: Sequence[str], described: Sequence[Any], task: Task) -> Plan:
         assert call.device is not None
@@ -237,7 +235,8 @@ class Op:
             return copied(x) if clashes and not (self.in_place and same_elements(x, out)) else x
 
         with call:
-            self.run(call, {argument: apart(x) for argument, x in checked.items()}, task, apart(grad), out)
+            checked, grad = {argument: apart(x) for argument, x in checked.items()}, apart(grad)
+        self.run(call, checked, task, grad, out)
         return [out]
 
     def run(
@@ -250,10 +249,16 @@ class Op:
         saved: Sequence[Any] = (),
     ) -> list[cupy.ndarray]:
         """The task's results, less one that `out` receives."""
-        values = (*checked.values(), grad, out, *saved)
-        plan = self.plan(call, list(checked), values, task)
+        described = [*checked.values(), grad, out, *saved]
+        slots = described.copy()
+        for i, x in enumerate(slots):  # `call.describe`, without a call for each value
+            if type(x) is float:
+                described[i] = float
+            elif x is not None and isinstance(x, cupy.ndarray):
+                described[i], slots[i] = Layout.of(x), x.data.ptr
+        plan = self._plan(call, checked, tuple(described), task)
         with call:
-            return plan.run_in_cupy([x.data.ptr if isinstance(x, cupy.ndarray) else x for x in values])
+            return plan.run_in_cupy(slots)
 
 
 def _summary(name: str, args: Arguments, task: Task, plan: Plan) -> str:

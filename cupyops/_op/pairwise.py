@@ -1,20 +1,13 @@
 """What the losses on the Pairs engine share."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from .._engines import pairs
-from .._engines.matmul import widest_resident
 from .._runtime.call import Call
-from .._runtime.dtypes import DType, compute_type, product_type, promote
-from .._runtime.launch import Hardware
+from .._runtime.dtypes import compute_type, promote
 from .._runtime.plan import Plan, View
 from .declaration import Arguments, Function, Op, Request, Spec
 from .ranks import first_own_row
-
-
-def _widest_without_cublas(dtypes: Sequence[DType], precision: str, card: Hardware) -> int:
-    return widest_resident(product_type(promote(dtypes), precision), card)
 
 
 def check_one_width(call: Call, arrays: dict[str, View]) -> None:
@@ -38,7 +31,6 @@ class PairsLoss(Op):
     """
 
     is_loss = True
-    capturable = False  # CuPy refuses to capture cuBLAS's calls
     saved_arrays = 1
     saves_always = False
     grads_in_forward = True
@@ -54,7 +46,6 @@ class PairsLoss(Op):
         super().__init__(gradients, on_request)
         self.objective = objective
         self.gathered = gathered
-        self.capturable_width = _widest_without_cublas
 
     def declares(self, function: Function) -> Function:
         super().declares(function)

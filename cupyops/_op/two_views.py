@@ -63,7 +63,6 @@ class TwoViewLoss(Op):
     """A scalar loss made of column statistics and of rows × rows or width × width products."""
 
     is_loss = True
-    capturable = False
     saves_always = False
     gathered = ("z1", "z2")
     own_gradients = True

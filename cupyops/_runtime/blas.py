@@ -1,13 +1,12 @@
-"""The one place that calls cuBLAS: cublasGemmStridedBatchedEx, on arrays that it can address."""
+"""Products by cublasGemmStridedBatchedEx, on arrays that it can address."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import cupy
 import numpy as np
 
-from .diagnosis import explained
+from .blas_handle import with_gemm
 from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, compute_type
 from .layout import Axis, Layout, axes_of, in_memory_order, merged
 from .plan import Plan, View
@@ -29,23 +28,6 @@ _COMPUTE_32F = 68
 _COMPUTE_64F = 70
 _COMPUTE_TF32 = 77
 _GEMM_DEFAULT = -1  # cublasGemmAlgo_t
-_DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # cublasMath_t; else split sums may be added in 16 bits
-
-
-class _Handle:
-    """A cuBLAS handle apart from CuPy's, so that neither's math mode affects the other's calls."""
-
-    def __init__(self) -> None:
-        from cupy_backends.cuda.libs import cublas  # loads the library, which import cupyops must not
-
-        self.cublas = cublas
-        self.pointer = cublas.create()
-        cublas.setMathMode(self.pointer, _DISALLOW_REDUCED_PRECISION_REDUCTION)
-
-
-# A pool of handles for each device, not one for each thread: torch runs the backward pass on another thread,
-# at peak memory, where a new handle might not fit.
-_IDLE_HANDLES: defaultdict[int, list[_Handle]] = defaultdict(list)
 
 
 @plan_cache
@@ -139,23 +121,14 @@ class Gemm:
 
     def __call__(self, *addresses: int) -> None:
         """On the current device and stream."""
-        idle = _IDLE_HANDLES[cupy.cuda.runtime.getDevice()]
-        try:
-            handle = idle.pop()
-        except IndexError:
-            handle = explained(_Handle)
-        try:
-            self._multiply(handle, addresses)
-        finally:
-            idle.append(handle)
+        with_gemm(self._multiply, addresses)
 
-    def _multiply(self, handle: _Handle, addresses: Sequence[int]) -> None:
+    def _multiply(self, gemm: Callable[..., None], handle: int, addresses: Sequence[int]) -> None:
         first, second = self._order
-        handle.cublas.setStream(handle.pointer, cupy.cuda.get_current_stream().ptr)
         for at in self._batches(addresses) if self._looped else [addresses]:
             for sizes, left_offset, left, right_offset, right, out in self._calls:
-                inputs = at[first] + left_offset, *left, at[second] + right_offset, *right
-                handle.cublas.gemmStridedBatchedEx(handle.pointer, *sizes, *inputs, at[2], *out)
+                a, b = at[first] + left_offset, at[second] + right_offset
+                gemm(handle, *sizes, a, *left, b, *right, at[2], *out)
 
     def _batches(self, addresses: Sequence[int]) -> Iterator[Sequence[int]]:
         """The addresses for each index of the batch axes that one call cannot cover."""

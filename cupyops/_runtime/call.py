@@ -3,12 +3,14 @@
 import math
 import numbers
 from collections.abc import Callable, Collection
+from types import NoneType
 from typing import Any, Protocol, Self, TypeAlias
 
 import cupy
 import numpy as np
 
 from .dtypes import ANY, FLOATS, DType, Scalar, TypeSet
+from .graphs import enter_graph_memory, is_capturing
 from .layout import Layout, Shape
 from .memory import overlaps_itself
 
@@ -23,6 +25,9 @@ Real: TypeAlias = float | np.floating[Any] | np.integer[Any]
 Operand: TypeAlias = Array | Scalar | np.generic
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+# A union takes longer to build than to test.
+_FLAGS = bool, np.bool_
+_CHOICES = str, NoneType
 
 
 def host_scalar(value: Any) -> Any:
@@ -43,9 +48,12 @@ def type_name(value: object) -> str:
 
 
 class Call:
-    """One call of a public function. It checks arguments, and as a context manager selects their device."""
+    """One call of a public function. It checks arguments, and as a context manager selects their device.
 
-    __slots__ = ("_device_argument", "_scope", "device", "name")
+    If that device's stream is being captured, the block also allocates memory that lasts as the graph does.
+    """
+
+    __slots__ = ("_device_argument", "_graph_memory", "_scope", "device", "name")
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -55,9 +63,13 @@ class Call:
     def __enter__(self) -> Self:
         switches_device = self.device is not None and self.device != cupy.cuda.runtime.getDevice()
         self._scope = cupy.cuda.Device(self.device).__enter__() if switches_device else None
+        stream = cupy.cuda.get_current_stream()
+        self._graph_memory = enter_graph_memory(stream) if is_capturing(stream.ptr) else None
         return self
 
     def __exit__(self, *error: object) -> None:
+        if self._graph_memory is not None:
+            self._graph_memory.close()
         if self._scope is not None:
             self._scope.__exit__(*error)
 
@@ -76,7 +88,9 @@ class Call:
         ):
             needed = f"have an address and strides that are multiples of {value.itemsize} bytes"
             raise ValueError(self.message(argument, needed, f"{memory.ptr:#x} and {value.strides}"))
-        if memory.device_id != self.device:
+        if self.device is None:  # `settle_on`, without the call
+            self.device, self._device_argument = memory.device_id, argument
+        elif memory.device_id != self.device:
             self.settle_on(argument, memory.device_id)
         return value
 
@@ -121,6 +135,8 @@ class Call:
 
     def scalar(self, argument: str, value: Any, check: Callable[["Call", str, Any], float]) -> Any:
         """An array of floats, or a host number that passes `check`."""
+        if type(value) is float:
+            return check(self, argument, value)
         operand = self.operand(argument, value, FLOATS)
         return operand if isinstance(operand, cupy.ndarray) else check(self, argument, operand)
 
@@ -200,12 +216,12 @@ class Call:
         return axis % ndim
 
     def flag(self, argument: str, value: object) -> bool:
-        if not isinstance(value, bool | np.bool_):
+        if not isinstance(value, _FLAGS):
             raise TypeError(self.message(argument, "be True or False", type_name(value)))
         return bool(value)
 
     def choice(self, argument: str, value: Any, options: Collection[str | None]) -> Any:
-        if not isinstance(value, str | None) or value not in options:
+        if not isinstance(value, _CHOICES) or value not in options:
             raise ValueError(
                 self.message(argument, f"be one of {', '.join(map(repr, options))}", repr(value))
             )

@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
-import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import cupy
 import numpy as np
@@ -13,6 +13,7 @@ from cupy_backends.cuda.libs import cublas
 
 import cupysim
 from cupysim import KernelFault
+from tests import graphs
 from tests.sim.kernels import launcher
 
 pytestmark = pytest.mark.sim
@@ -26,9 +27,14 @@ launch = launcher("""
 """)
 
 
+@pytest.fixture(autouse=True)
+def no_stray_frees():
+    with graphs.no_collection():
+        yield
+
+
 @pytest.fixture
 def x():
-    gc.collect()  # an earlier test's garbage would be a cudaFree in the midst of a capture
     return cupy.zeros(32, np.int32)
 
 
@@ -39,15 +45,7 @@ def stream():
 
 
 def captured(stream, work, mode=None):
-    with stream:
-        stream.begin_capture(mode)
-        try:
-            work()
-        except BaseException:
-            with contextlib.suppress(runtime.CUDARuntimeError):
-                stream.end_capture()
-            raise
-        return stream.end_capture()
+    return graphs.captured(stream, work, mode)[0]
 
 
 def refused(name):
@@ -273,7 +271,7 @@ def test_beginning_and_ending_out_of_turn(stream):
 
 
 def test_only_a_relaxed_capture_ends_on_another_thread(stream):
-    work = lambda: on_another_thread(stream.end_capture)  # noqa: E731
+    work = partial(on_another_thread, stream.end_capture)
     assert_invalidates(stream, work, "StreamCaptureWrongThread", THREAD_LOCAL)
     stream.begin_capture()
     assert isinstance(work(), cupy.cuda.Graph)

@@ -9,10 +9,6 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
 import cupyops.torch as layer
-import cupysim
-from cupyops._runtime import plan, tuning
-from cupyops._runtime.launch import Hardware
-from cupyops.torch._binder import capture
 from tests.selection import INDUCTOR
 from tests.torch_layer.tensors import (
     DEVICE,
@@ -108,10 +104,11 @@ def test_one_graph_serves_every_length_of_a_token_mask():
 @pytest.mark.parametrize(
     ("name", "left_out"),
     [
-        *((name, True) for name in ("nt_xent_loss", "nt_xent_loss_backward", "barlow_twins_loss")),  # cuBLAS
+        *((name, True) for name in ("nt_xent_loss", "nt_xent_loss_backward", "barlow_twins_loss")),  # group
         *((name, True) for name in ("random_mask", "random_token_mask", "enqueue", "ema_update")),
         ("gather_rows", True),
         ("silu", False),
+        ("koleo_loss_capturable", False),
         ("byol_loss_backward", False),
     ],
 )
@@ -157,29 +154,10 @@ def test_both_passes_of_a_fused_loss_of_each_row_may_be_captured():
     assert marked_unsafe(loss, normal(8, 128, grad=True)) == [False, False]
 
 
-@pytest.mark.sim
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(
-    ("types", "width", "precision", "capability"),
-    [
-        ((torch.bfloat16, torch.bfloat16), 256, "highest", (9, 0)),
-        ((torch.bfloat16, torch.bfloat16), 257, "highest", (9, 0)),
-        ((torch.bfloat16, torch.bfloat16), 128, "highest", (7, 5)),
-        ((torch.bfloat16, torch.float32), 128, "highest", (9, 0)),
-        ((torch.bfloat16, torch.float32), 128, "high", (9, 0)),
-        ((torch.float64, torch.float64), 128, "high", (9, 0)),
-    ],
-    ids=str,
-)
-def test_a_loss_is_marked_exactly_if_it_calls_cublas(
-    types, width, precision, capability, dynamic, monkeypatch
-):
-    for module in (plan, capture):
-        monkeypatch.setattr(module, "hardware", lambda device: Hardware(40, capability, 99 << 10))
-    a, b = (normal(8, width, dtype=dtype, grad=True) for dtype in types)
-    with tuning.override(), cupysim.trace(execute=False) as trace:
-        marks = marked_unsafe(CONTRASTIVE["info_nce"], a, b, dynamic=dynamic, precision=precision)
-    assert marks == [any(launch.name == "cublas_gemm" for launch in trace.launches)]
+def test_a_loss_on_cublas_may_be_captured(dynamic):
+    a, b = normal(8, 257, grad=True), normal(8, 257, seed=1)
+    assert marked_unsafe(CONTRASTIVE["info_nce"], a, b, dynamic=dynamic) == [False]
 
 
 def test_a_loss_with_a_group_stays_out_of_cuda_graphs(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from cupy_backends.cuda.libs import cublas
 
 import cupyops.torch as layer
-from cupyops._runtime import blas, launch, tuning
+from cupyops._runtime import blas_handle, launch, tuning
 from tests.process import python
 from tests.torch_layer.tensors import normal
 
@@ -18,7 +18,7 @@ ALLOC_FAILED, NOT_INITIALIZED = 3, 1
 
 @pytest.fixture(autouse=True)
 def nothing_loaded_yet():
-    with tuning.override(), mock.patch.dict(blas._IDLE_HANDLES, clear=True):
+    with tuning.override(), mock.patch.dict(blas_handle._HANDLES, clear=True):
         launch._compiled.cache_clear()
         yield
 

@@ -1,27 +1,33 @@
 """What only a GPU can show: work that is really asynchronous, torch's caching allocator, and CUDA graphs."""
 
+from unittest import mock
+
 import cupy
 import pytest
 import torch
 
 import cupyops.torch as layer
 import cupysim
+from cupyops._runtime.plan import Plan
+from tests.graphs import is_loss_or_search
 from tests.process import python
 from tests.table.contrastive import FORMULAS
 from tests.torch_layer.tensors import (
     both_passes,
+    call,
     each_record,
+    gradients,
+    is_differentiable,
     normal,
     tensors_for,
 )
 
 SLOW_CYCLES = 400_000_000  # about a fifth of a second
-# The functions that call cuBLAS in float32, which CuPy refuses to capture. precision="high" fuses some.
+# The functions that call cuBLAS in float32, and that precision="high" fuses at the tests' width.
 FUSED_IF_HIGH = {
     *(loss.__name__ for loss in FORMULAS),
     *("maxsim", "topk_similarity", "positive_rank", "batch_hard_triplet_loss", "koleo_loss"),
 }
-CALL_CUBLAS = {*FUSED_IF_HIGH, "barlow_twins_loss", "vicreg_loss", "sigreg_loss", "cross_correlation"}
 
 
 def blank(op):
@@ -53,15 +59,14 @@ def test_a_side_stream_behind_slow_work(op):
 
 
 @pytest.mark.sim
-@each_record()
-def test_the_lists_name_exactly_the_functions_that_call_cublas(op):
+@each_record(lambda op: op.name in FUSED_IF_HIGH)
+def test_the_graphs_below_cover_both_paths(op):
     def calls_cublas(**options):
-        with cupysim.trace(execute=op.waits) as trace:
+        with cupysim.trace(execute=False) as trace:
             both_passes(op, tensors_for(op), **options)
         return any(launch.name == "cublas_gemm" for launch in trace.launches)
 
-    assert calls_cublas() == (op.name in CALL_CUBLAS)
-    assert op.name not in FUSED_IF_HIGH or not calls_cublas(precision="high")
+    assert calls_cublas() and not calls_cublas(precision="high")
 
 
 def assert_replays(op, **options):
@@ -70,12 +75,14 @@ def assert_replays(op, **options):
     with torch.cuda.graph(graph):
         results = both_passes(op, tensors, **options)
     fill(tensors, tensors_for(op))
+    torch.cuda.empty_cache()  # which must take nothing from the graph
+    cupy.get_default_memory_pool().free_all_blocks()
     graph.replay()
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
-@each_record(lambda op: op.name not in CALL_CUBLAS and not op.waits)
+@each_record(lambda op: not op.waits)
 def test_a_cuda_graph_replays_both_passes_on_new_values(op):
     assert_replays(op)
 
@@ -89,8 +96,28 @@ def test_a_cuda_graph_replays_the_fused_path(op):
 
 
 @pytest.mark.gpu
+@each_record(is_loss_or_search)
+def test_inductor_replays_the_whole_call(op):
+    """Once both graphs are recorded, no plan runs on the host."""
+
+    def step(function):
+        torch.compiler.cudagraph_mark_step_begin()
+        tensors = tensors_for(op)
+        results = function(tensors)
+        return [*results, *(gradients(results[0], tensors) if is_differentiable(op) else ())]
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda tensors: call(op, tensors), fullgraph=True, mode="reduce-overhead")
+    expected = both_passes(op, tensors_for(op))
+    for _ in range(3):  # to warm up, and to record
+        torch.testing.assert_close(step(compiled), expected)
+    with mock.patch.object(Plan, "run", side_effect=AssertionError("a pass ran outside the graph")):
+        torch.testing.assert_close(step(compiled), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["highest", "high"])
-def test_inductors_cuda_graphs_go_around_cublas_and_through_the_fused_path(precision):
+def test_inductors_cuda_graphs_take_new_values(precision):
     def loss(a, b):
         return layer.nt_xent_loss(layer.silu(a), b, precision=precision) + layer.byol_loss(a, b)
 

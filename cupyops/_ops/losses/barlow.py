@@ -115,8 +115,6 @@ class _BarlowTwins(TwoViewLoss):
 
 
 class _CrossCorrelation(Op):
-    capturable = False
-
     def check(self, call: Call, args: Arguments) -> None:
         check_matrices(call, args)
         if (rows := args.z1.shape[0]) != args.z2.shape[0]:

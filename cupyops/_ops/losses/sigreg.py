@@ -136,7 +136,6 @@ def _stacked(x: View) -> View:
 
 class _SIGReg(Op):
     is_loss = True
-    capturable = False
     saves_always = False
     saved_arrays = 3
     gathered = ()  # the ranks all-reduce their sums of cosines and sines

@@ -125,7 +125,6 @@ class _Launches:
 
 
 class _Sinkhorn(Op):
-    capturable = False  # a process group adds collectives
     gathered = ()  # the ranks all-reduce their column sums
 
     def check(self, call: Call, args: Arguments) -> None:

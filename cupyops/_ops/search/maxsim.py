@@ -21,7 +21,7 @@ Mask: TypeAlias = Annotated[Array, Rule("array", lambda call, name, x: call.arra
 
 class _MaxSim(Op):
     is_loss = True
-    capturable = saves_always = False
+    saves_always = False
     saved_arrays = 1
 
     def check(self, call: Call, args: Arguments) -> None:

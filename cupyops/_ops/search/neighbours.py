@@ -4,23 +4,21 @@ The search chooses the rows. Distances and gradients come from differences of th
 backward pass needs only the chosen indices and one weight for each.
 """
 
-import sys
-from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import cupy
 import numpy as np
 
 from ..._engines import search
-from ..._engines.matmul import fuses, matrix, vector, widest_resident
+from ..._engines.matmul import matrix, vector
 from ..._engines.scatter import scatter_sum
 from ..._engines.search import RowTeams
 from ..._op.arguments import Finite, Integers, NonNegative, Precision
 from ..._op.declaration import Arguments, Op, Request, Spec
 from ..._runtime import params
 from ..._runtime.call import Array, Call, Operand
-from ..._runtime.dtypes import DType, compute_type, product_type, promote
-from ..._runtime.launch import Hardware, Kernel, Launch, template
+from ..._runtime.dtypes import compute_type
+from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import Team
 from ..._runtime.plan import HostFloat, Plan, View, host_and_device
 from .retrieval import check_rows
@@ -31,12 +29,6 @@ MinedReduction: TypeAlias = Literal["mean", "mean_nonzero", "sum", "none"]
 _FILE = "ops/neighbours.cu"
 _REDUCTIONS = ("sum", "mean", "mean_nonzero")  # as in the C++ enum
 _TOTAL_TEAM = Team(10)
-
-
-def _widest_without_cublas(dtypes: Sequence[DType], precision: str, card: Hardware) -> int:
-    """The backward pass multiplies no rows, so a fused search leaves cuBLAS out at any width."""
-    dtype = product_type(promote(dtypes), precision)
-    return sys.maxsize if fuses(dtype, sys.maxsize, card) else widest_resident(dtype, card)
 
 
 class _Term(NamedTuple):
@@ -52,13 +44,11 @@ class _NeighbourLoss(Op):
     """Its state is each row's neighbours, (rows, sides), and their weights."""
 
     is_loss = True
-    capturable = False  # CuPy refuses to capture cuBLAS's calls
     saved_arrays = 2
     sides: int
 
     def __init__(self) -> None:
         super().__init__(("z",))
-        self.capturable_width = _widest_without_cublas
 
     def term(self, args: Arguments) -> _Term:
         raise NotImplementedError

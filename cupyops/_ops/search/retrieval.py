@@ -31,7 +31,6 @@ def check_rows(call: Call, **arrays: View) -> None:
 
 
 class _TopK(Op):
-    capturable = False  # CuPy refuses to capture cuBLAS's calls
     saved_arrays = 1  # the indices
 
     def check(self, call: Call, args: Arguments) -> None:
@@ -58,8 +57,6 @@ class _TopK(Op):
 
 
 class _PositiveRank(Op):
-    capturable = False
-
     def check(self, call: Call, args: Arguments) -> None:
         check_rows(call, query=args.query, key=args.key)
         queries = args.query.shape[0]

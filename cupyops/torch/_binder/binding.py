@@ -23,7 +23,6 @@ from .._interop.internals import (
 )
 from .._interop.library import snapshot
 from . import autograd, passes
-from .capture import CapturableCalls
 from .operators import Operators
 from .precision import allows_rounding
 from .ranks import Gathering, gather_arguments, owners_of, with_ranks
@@ -31,13 +30,21 @@ from .schema import Inputs, Schema
 
 
 class Binding:
-    def __init__(self, op: Op, *, added: tuple[str, ...] = ()) -> None:
-        """`added` names the arguments that came after the operator was released."""
+    def __init__(self, op: Op, *, added: tuple[str, ...] = (), alias: str = "") -> None:
+        """`added` names the arguments that came after the operator was released.
+
+        `alias` is a further name for the operators, which a graph that was exported earlier may hold.
+        """
         names = list(op.rules)
         schema = Schema(op, added)
         self.op = op
-        self.operators = Operators(op, schema, op.name, op.capturable)
-        self._capturable = CapturableCalls(op, schema) if op.capturable_width else None
+        takes_group = op.gathered is not None
+        self._any_call = self._ungrouped = Operators(op, schema, op.name, op.capturable and not takes_group)
+        # Collectives stay out of CUDA graphs, and Inductor's tag for that holds for a whole operator.
+        if takes_group:
+            self._ungrouped = Operators(op, schema, f"{op.name}_capturable", op.capturable)
+        if alias:
+            Operators(op, schema, alias, op.capturable)
         self._not_gathered = [None] * len(op.gathered_names)
         # The positions of some arguments among a call's values.
         self._differentiable = [names.index(name) for name in op.differentiable]
@@ -81,7 +88,10 @@ class Binding:
             forward, slots = passes.find(self.op, Task(save=True), (*values, None, None))
             if forward is not None:
                 return on_stream(forward.device_index, forward, slots)
-        return self.operators.value_and_state(Inputs(values, None, True))
+        return self._ungrouped.value_and_state(Inputs(values, None, True))
+
+    def operators(self, gathering: Gathering | None) -> Operators:
+        return self._ungrouped if gathering is None else self._any_call
 
     def _values(self, arguments: Sequence[Any]) -> list[Any]:
         """The arguments and a None for each gathered array, with precision="auto" resolved."""
@@ -101,9 +111,7 @@ class Binding:
             # An operator's float is a constant of its graph, so one that follows a schedule goes as a tensor.
             if isinstance(values[i], float) and not has_static_value(values[i]):
                 values[i] = values[0].new_ones((), dtype=torch.float64) * values[i]
-        operators = self.operators
-        if self._capturable is not None and group is None and self._capturable.include(values):
-            operators = self._capturable.operators
+        operators = self.operators(gathering)
 
         wrt = self._requiring_grad([values[i] for i in self._differentiable])
         wrt_is_known = requires_grad_is_known()
@@ -160,7 +168,8 @@ class _Eager(torch.autograd.Function):
         ctx.names = binding.eager_names
         value, *saved = on_stream(forward.device_index, forward, slots)
         if forward.task.save:
-            autograd.save_state(ctx, op, values, gathering, saved, binding.operators.backward, forward)
+            operator = binding.operators(gathering).backward
+            autograd.save_state(ctx, op, values, gathering, saved, operator, forward)
             return value
         if gathering is None:
             autograd.save_gradients(ctx, op, forward.owners, saved, forward.device_index)

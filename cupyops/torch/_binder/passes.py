@@ -20,6 +20,7 @@ from .._interop.internals import needs_dispatcher
 from .ranks import owners_of
 
 _HOST_FLOATS = (float, np.floating)
+_OPTIONS = frozenset({str, bool, int})
 
 
 def grads_in_forward(op: Op, values: Sequence[Any]) -> bool:
@@ -98,14 +99,18 @@ def find(
         for i, x in enumerate(values):
             if x is None:
                 key.append(None)
+            elif (kind := type(x)) in _OPTIONS:  # first, since Tensor's metaclass is slow to say no
+                key += kind, x
+            elif kind is float:
+                key.append(float)
             elif isinstance(x, Tensor):
                 slots[i] = address = x.data_ptr()
                 in_memory = address > x.storage_offset() * x.itemsize and not x.is_neg()
-                key += type(x), x.shape, x.stride(), x.dtype, x.get_device(), address % PACK_BYTES, in_memory
+                key += kind, x.shape, x.stride(), x.dtype, x.get_device(), address % PACK_BYTES, in_memory
             elif isinstance(x, _HOST_FLOATS):
                 key.append(float)
             else:
-                key += type(x), x
+                key += kind, x
         if (found := _PASSES.get(frozen := tuple(key))) is not None:
             return found, slots
     except (RuntimeError, TypeError):  # a value that has no key, such as a sparse tensor or a list

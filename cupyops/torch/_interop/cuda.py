@@ -8,6 +8,7 @@ import cupy
 import torch
 
 from ..._runtime.diagnosis import cache_releasers
+from ..._runtime.graphs import GraphAllocator, is_capturing
 from .internals import current_stream_handle
 
 Result = TypeVar("Result")
@@ -41,7 +42,11 @@ def on_stream(index: int, work: Callable[..., Result], *arguments: Any) -> Resul
     # `with stream` would forget a stream that the program chose with `use`.
     previous = cupy.cuda.get_current_stream(index)
     try:
-        _stream(index, current_stream_handle(index)).use()
+        handle = current_stream_handle(index)
+        _stream(index, handle).use()
+        if handle and is_capturing(handle):  # cuBLAS's workspace must come from the graph's pool too
+            with cupy.cuda.using_allocator(_TorchAllocator(index)):
+                return work(*arguments)
         return work(*arguments)
     finally:
         previous.use()
@@ -53,16 +58,22 @@ class Buffer(cupy.cuda.UnownedMemory):
     tensor: torch.Tensor
 
 
-def in_torchs_memory(index: int, work: Callable[[], Result]) -> Result:
-    """`on_stream`, for work that allocates CuPy arrays rather than running a plan."""
+class _TorchAllocator(GraphAllocator):
+    """During its capture, torch allocates from a pool that it keeps for the graph."""
 
-    def allocate(size: int) -> cupy.cuda.MemoryPointer:
-        tensor = torch.empty(size, dtype=torch.uint8, device=named_device(index))
-        buffer = Buffer(tensor.data_ptr(), size, None, index)
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __call__(self, size: int) -> cupy.cuda.MemoryPointer:
+        tensor = torch.empty(size, dtype=torch.uint8, device=named_device(self._index))
+        buffer = Buffer(tensor.data_ptr(), size, None, self._index)
         buffer.tensor = tensor
         return cupy.cuda.MemoryPointer(buffer, 0)
 
-    with cupy.cuda.using_allocator(allocate):
+
+def in_torchs_memory(index: int, work: Callable[[], Result]) -> Result:
+    """`on_stream`, for work that allocates CuPy arrays rather than running a plan."""
+    with cupy.cuda.using_allocator(_TorchAllocator(index)):
         return on_stream(index, work)
 
 

@@ -8,8 +8,8 @@ from ..._runtime.call import Real
 from .._binder import Binding
 from .._interop.docs import with_shared_docs
 
-_batch_hard_triplet_loss = Binding(BATCH_HARD)
-_koleo_loss = Binding(KOLEO)
+_batch_hard_triplet_loss = Binding(BATCH_HARD, alias="batch_hard_triplet_loss_capturable")
+_koleo_loss = Binding(KOLEO, alias="koleo_loss_capturable")
 
 
 @with_shared_docs
