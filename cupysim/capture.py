@@ -4,6 +4,7 @@ The rules are those of the programming guide's "Creating a Graph Using Stream Ca
 for cudaThreadExchangeStreamCaptureMode. CuPy has no such call, so every thread is in the default mode.
 """
 
+import atexit
 import sys
 import threading
 from collections.abc import Hashable, Iterable
@@ -86,6 +87,13 @@ def _dissolve(capture: _Capture) -> None:
             del _members[key]
     if not _members:
         machine.set_capture_hooks(py_object())
+
+
+@atexit.register
+def _abandon_all() -> None:
+    """CuPy frees memory until the very end of the process, by when this module is gone."""
+    _members.clear()
+    machine.set_capture_hooks(py_object())
 
 
 def _on_this_device() -> list[_Member]:

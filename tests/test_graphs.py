@@ -17,7 +17,8 @@ import cupysim
 from cupyops._runtime import blas_handle, graphs, launch, tuning
 from tests.graphs import captured, is_loss_or_search, no_collection
 from tests.process import python
-from tests.support import bfloat16, device, float32, host
+from tests.selection import ESSENTIAL
+from tests.support import device, float32, host
 from tests.table import OPS, usual_type
 
 SHAPE = (37, 24)
@@ -39,9 +40,9 @@ def rows(seed):
     return device(np.random.default_rng(seed).normal(size=SHAPE))
 
 
-def step(z1, z2):
-    """float32 products, and so cuBLAS's."""
-    loss, gradients = ops.value_and_grad(ops.nt_xent_loss)(z1, z2)
+def step(z1, z2, precision="highest"):
+    """By default its products are cuBLAS's."""
+    loss, gradients = ops.value_and_grad(ops.nt_xent_loss)(z1, z2, precision=precision)
     return loss, *gradients
 
 
@@ -76,20 +77,21 @@ def test_a_replay_gives_the_bits_of_a_direct_call(op, dtype, more, stream):
 
 @pytest.mark.sim
 @pytest.mark.parametrize(
-    ("dtype", "settings", "gemms"),
+    ("precision", "settings", "gemms"),
     [
-        (bfloat16, {}, 0),
-        (float32, {}, 2),
-        (float32, {"pairs_block_bytes": 256, "pairs_max_whole_row": 0}, 100),  # loops over blocks
+        ("high", {}, 0),
+        ("highest", {}, 2),
+        ("highest", {"pairs_block_bytes": 256, "pairs_max_whole_row": 0}, 100),  # loops over blocks
+        pytest.param("high", {"mainloop": "sm90"}, 0, marks=ESSENTIAL),  # tensor maps go by value
     ],
-    ids=["fused", "cublas", "loops"],
+    ids=["fused", "cublas", "loops", "sm90"],
 )
-def test_a_replay_makes_the_launches_of_a_direct_call(dtype, settings, gemms, stream):
-    z1, z2 = (rows(seed).astype(dtype) for seed in range(2))
+def test_a_replay_makes_the_launches_of_a_direct_call(precision, settings, gemms, stream):
+    z1, z2 = rows(0), rows(1)
     with tuning.override(**settings):
         with cupysim.trace() as direct:
-            expected = step(z1, z2)
-        graph, results = captured(stream, lambda: step(z1, z2))
+            expected = step(z1, z2, precision)
+        graph, results = captured(stream, lambda: step(z1, z2, precision))
     with cupysim.trace() as replayed:
         graph.launch()  # the plan is gone by now
     assert bits(results) == bits(expected)

@@ -14,6 +14,7 @@ from cupy_backends.cuda.libs import cublas
 import cupysim
 from cupysim import KernelFault
 from tests import graphs
+from tests.process import python
 from tests.sim.kernels import launcher
 
 pytestmark = pytest.mark.sim
@@ -282,6 +283,12 @@ def test_destroying_the_stream_ends_its_capture(x):
     abandoned.begin_capture(GLOBAL)
     del abandoned
     assert cupy.zeros(1).get() == 0
+
+
+def test_a_process_may_exit_during_a_capture(tmp_path):
+    script = "import cupy; cupy.kept = s, _ = cupy.cuda.Stream(), cupy.empty(8); s.begin_capture()"
+    (tmp_path / "exits.py").write_text(script)
+    assert python(tmp_path / "exits.py").stderr == ""
 
 
 def test_a_stream_joins_by_an_event_and_must_be_waited_for(stream, x):
