@@ -15,6 +15,8 @@ from cupy.cuda import Stream, runtime
 import cupyops as ops
 import cupysim
 from cupyops._runtime import blas_handle, graphs, launch, tuning
+from cupyops._runtime.layout import Layout
+from cupyops._runtime.memory import array_at
 from tests.graphs import captured, is_loss_or_search, no_collection
 from tests.process import python
 from tests.selection import ESSENTIAL
@@ -158,6 +160,18 @@ def test_the_memory_goes_with_the_graph_but_a_result_may_stay(stream):
     assert bits(results) == expected
     del results
     assert not blocks.sizes
+
+
+@pytest.mark.sim
+def test_cublas_works_in_the_graphs_memory(stream):
+    x, blocks = rows(0), Blocks()
+    ops.matmul(x, x.T)
+    with blocks.in_use:
+        graph, _ = captured(stream, lambda: ops.matmul(x, x.T))
+    workspace = array_at(max(blocks.sizes, key=blocks.sizes.get), Layout.fresh((256,), float32), 0)
+    workspace.data.memset(0, workspace.nbytes)
+    graph.launch()
+    assert np.isnan(host(workspace)).any()
 
 
 def test_calls_in_one_graph_share_workspaces_and_two_graphs_share_none(stream):

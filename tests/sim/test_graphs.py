@@ -286,7 +286,7 @@ def test_destroying_the_stream_ends_its_capture(x):
 
 
 def test_a_process_may_exit_during_a_capture(tmp_path):
-    script = "import cupy; cupy.kept = s, _ = cupy.cuda.Stream(), cupy.empty(8); s.begin_capture()"
+    script = "import sys, cupy; sys.kept = s, _ = cupy.cuda.Stream(), cupy.empty(8); s.begin_capture()"
     (tmp_path / "exits.py").write_text(script)
     assert python(tmp_path / "exits.py").stderr == ""
 
