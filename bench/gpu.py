@@ -39,7 +39,8 @@ def command(stage, folder, pytest_options):
         paths = files_with_gpu_tests() if stage == "gpu-tests" else ["tests"]
         return [*pytest, "-nauto", "-m", MARKS[stage], *paths]
     if stage == "benchmarks":
-        return [*pytest, "-v", "bench/test_speed.py", f"--record={record}", "--benchmark-quiet"]
+        files = "bench/test_graphs.py", "bench/test_speed.py"
+        return [*pytest, "-v", *files, f"--record={record}", "--benchmark-quiet"]
     if stage == "report":
         return [sys.executable, "-m", "bench.report", str(record)]
     return [

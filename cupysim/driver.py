@@ -1,13 +1,12 @@
 """CuPy's CUDA driver calls: modules and their kernels. Launching is in machine/driver.c."""
 
-import ctypes
 import itertools
 import re
 from pathlib import Path
 
 from cupy_backends.cuda.api import driver
 
-from . import native
+from . import graph, native
 from .card import Card
 from .errors import KernelFault
 from .loader import LoadedModule
@@ -44,7 +43,7 @@ class Driver:
         del self._modules[module]
 
     def moduleGetFunction(self, module: int, name: str) -> int:
-        return ctypes.addressof(self._modules[module].kernel(name))
+        return graph.handle_of(self._modules[module].kernel(name))
 
     def moduleGetGlobal(self, module: int, name: str) -> int:
         return self._modules[module].address_of(name)

@@ -15,7 +15,7 @@ import cupysim
 from cupysim import KernelFault
 from tests import graphs
 from tests.process import python
-from tests.sim.kernels import launcher
+from tests.sim.kernels import launcher, load_ptx
 
 pytestmark = pytest.mark.sim
 
@@ -146,6 +146,15 @@ def test_memory_that_died_before_the_launch(stream, x, use):
     graph.launch()
     arrays.clear()
     with pytest.raises(KernelFault, match="use after free"):
+        graph.launch()
+
+
+def test_a_module_that_died_before_the_launch(stream):
+    kernels = [load_ptx(".entry k() { ret; }", "k")]
+    graph = captured(stream, lambda: kernels[0]((1,), (1,), ()))
+    graph.launch()
+    kernels.clear()
+    with pytest.raises(KernelFault, match="module was unloaded"):
         graph.launch()
 
 
