@@ -1,6 +1,7 @@
 """GPU operations for training embedding and self-supervised models, as plain functions on CuPy arrays."""
 
 from . import _runtime  # noqa: F401  first, since it explains a CuPy that does not load
+from ._op.tuner import autotune
 from ._ops.elementwise.activations import (
     elu,
     elu_backward,
@@ -157,6 +158,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "autotune",
     "barlow_twins_loss",
     "barlow_twins_loss_backward",
     "batch_hard_triplet_loss",

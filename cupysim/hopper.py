@@ -62,7 +62,7 @@ def mbarrier(program: Resolver, head: str, operands: list[str]) -> None:
 def arrive_after_copies(program: Resolver, head: str, operands: list[str]) -> None:
     match = _matched(program, _ARRIVE_AFTER_COPIES, head)
     space = "shared" if match["shared"] else "generic"
-    base, offset, space, _ = program.address(*expect(operands, 1), space, 8)
+    base, offset, space, _ = program.address(expect(operands, 1)[0], space, 8)
     rows = [base, program.constant(int(not match["noinc"]))]
     program.emit(handler("cp_async_mbarrier_arrive"), rows, offset, space)
 
@@ -99,7 +99,7 @@ def fence(program: Resolver, head: str, operands: list[str]) -> None:
 
 def set_registers(program: Resolver, head: str, operands: list[str]) -> None:
     direction = _matched(program, _SET_REGISTERS, head)[1]
-    count = parse_number(*expect(operands, 1), "u32")
+    count = parse_number(expect(operands, 1)[0], "u32")
     if count % 8 or not 24 <= count <= 256:
         raise PtxError(f"a card would refuse setmaxnreg to {count}: it takes multiples of 8 from 24 to 256")
     program.sets_registers = True

@@ -12,6 +12,10 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
+def essential(test):
+    return pytest.mark.full(pytest.mark.essential(test))
+
+
 def cross(*axes, usual=(), essential=()):
     """Parameters for the product of the axes. `usual` are cases, and `essential` axes of a smaller cross."""
     always = list(itertools.product(*essential))

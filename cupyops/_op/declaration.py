@@ -5,8 +5,8 @@ shapes, the shapes and types of the result and of the saved state, and the launc
 """
 
 import inspect
-import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -20,6 +20,7 @@ from .._runtime.memory import overlap, same_elements
 from .._runtime.plan import HostFloat, Plan, PlanCache, View
 from .arguments import Rule, rules_of
 from .ranks import Ranks, check_same_rows
+from .tuner import Recorder, new_plan
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The op's arguments by name. An array is a View, a float a HostFloat, and any other is what it is.
@@ -60,7 +61,6 @@ class Request(NamedTuple):
 DECLARED: dict[Callable[..., Any], "Op"] = {}
 _PLANS: PlanCache[Plan] = PlanCache()
 _VALUE = Task()
-_LOG = logging.getLogger("cupyops")
 
 
 class Op:
@@ -156,6 +156,17 @@ class Op:
 
     def _new_plan(self, call: Call, names: Sequence[str], described: Sequence[Any], task: Task) -> Plan:
         assert call.device is not None
+        record = partial(self._record_plan, call, names, task=task)
+        without_out = [*described[: len(names) + 1], None, *described[len(names) + 2 :]]
+        state = range(task.value, task.value + self.saved_arrays * task.save)
+        return new_plan(
+            Recorder(
+                call.device, partial(record, described), partial(record, without_out), state, bool(task.wrt)
+            )
+        )
+
+    def _record_plan(self, call: Call, names: Sequence[str], described: Sequence[Any], task: Task) -> Plan:
+        assert call.device is not None
         plan = Plan(call.device)
         operands = [plan.operand(each) for each in described]
         args = Arguments(**dict(zip(names, operands, strict=False)))
@@ -201,8 +212,7 @@ class Op:
         differentiated = task.save or bool(task.wrt)
         request = Request(value, saved, task.resumed, differentiated, grad, gradients, task.ranks)
         self.record(plan, args, request)
-        if _LOG.isEnabledFor(logging.DEBUG):
-            _LOG.debug("%s", _summary(call.name, args, task, plan))
+        plan.title = _title(call.name, args, task)
         return plan.finish()
 
     # The public functions on arrays. Each takes the arguments of the `def` in order.
@@ -261,9 +271,7 @@ class Op:
             return plan.run_in_cupy(slots)
 
 
-def _summary(name: str, args: Arguments, task: Task, plan: Plan) -> str:
-    """One line about a new plan: the op, its arrays, and the Config of each pass."""
+def _title(name: str, args: Arguments, task: Task) -> str:
     arrays = (f"{key}={x.dtype}{list(x.shape)}" for key, x in vars(args).items() if isinstance(x, View))
     gradients = f" with the gradients of {', '.join(task.wrt)}" if task.wrt else ""
-    passes = (f"{key}: {config}" for key, config in plan.configs.items())
-    return "; ".join([f"{name}({', '.join(arrays)}){gradients}", *passes])
+    return f"{name}({', '.join(arrays)}){gradients}"

@@ -46,7 +46,8 @@ class Plan:
         self.device = device
         self.hardware = hardware(device)
         self.configs: dict[str, object] = {}  # how each matmul pass runs, by its name
-        self.passes: list[Any] = []  # what those Configs were chosen for
+        self.passes: dict[Any, Any] = {}  # the same, by the Pass that each was chosen for
+        self.title = ""  # the call, for the log
         self.results: list[Layout] = []  # of the new arrays that the caller provides
         self.workspaces: list[int] = []  # bytes of scratch memory, likewise; one at most, as a rule
         self._slots = 0

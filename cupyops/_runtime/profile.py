@@ -60,8 +60,9 @@ class Entry(NamedTuple):
     @classmethod
     def parse(cls, data: Any) -> "Entry":
         """From JSON. Raises ValueError or TypeError unless all of it is sound."""
-        passed, refused, timings, sizes = (tuple(each) for each in cls(**data))
-        entry = cls(passed, refused, tuple(Timing(*each) for each in timings), tuple(dict(sizes).items()))
+        raw = cls(**data)
+        timings = tuple(Timing(*each) for each in raw.timings)
+        entry = cls(tuple(raw.passed), tuple(raw.refused), timings, tuple(dict(raw.launch_sizes).items()))
         sound = (
             all(isinstance(each, str) for each in (*entry.passed, *entry.refused))
             and all(

@@ -61,6 +61,7 @@ class Tuning:
     timings: tuple[profile.Timing, ...] = ()
     max_resident_width: int = 256  # wider rows take the K loop; a larger value would not fit shared memory
     candidate: int | None = None  # the index of the Config that each pass takes, in place of the default
+    max_splits: int = 1 << 16  # of a pass's columns
     max_tile_padding: float = 1.34  # a large tile's padded rows over the smallest tile's
     dense_packs_per_multiprocessor: int = 1024  # from so many on, a thread stages or finishes several
     full_waves: float = 0.85  # the share of the resident blocks' places that counts as full

@@ -6,7 +6,7 @@ pairs, the searches and maxsim are its consumers. `batched` serves the public `m
 """
 
 from .arrays import matrix, vector
-from .choice import fuses, resident_width, widest_resident
+from .choice import fuses, resident_width
 from .config import Config, Kind, Pass
 from .operand import Operand, RowShare, can_read_in_place, record_stage, share_rows
 from .product import Consumer, Matmul
@@ -26,5 +26,4 @@ __all__ = [
     "resident_width",
     "share_rows",
     "vector",
-    "widest_resident",
 ]

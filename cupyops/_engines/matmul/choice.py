@@ -6,8 +6,9 @@ from ..._runtime.dtypes import DType
 from ..._runtime.launch import Hardware
 from ..._runtime.layout import ceil_div, round_up
 from ..._runtime.profile import Timing
+from ..._runtime.splitting import filled_share, quickest_splits
 from ..._runtime.tuning import TUNING
-from .config import DEPTH, Config, Pass
+from .config import DEPTH, GROUP_WARPS, Config, Pass
 from .tiles import block_reader, sm80_tiles, sm90_tiles
 
 MAINLOOPS = {"sm90": "9.0", "sm80": "8.0", "cublas": ""}  # each with the capability that it needs
@@ -77,7 +78,10 @@ def candidates(of: Pass, card: Hardware) -> list[Config]:
 def timing_kind(of: Pass, card: Hardware) -> str:
     """The passes that have the same candidates, and like costs."""
     width = resident_width(of.dtype, of.width, card)
-    return f"{of.kind.name.lower()}, {f'resident {width}' if width else 'K loop'}"
+    mainloops = [name for name in usable_mainloops(of.dtype, of.width, card) if name != "cublas"]
+    loop = f"resident {width}" if width else "K loop"
+    among = f"forced {TUNING.mainloop}" if TUNING.mainloop else f"among {' and '.join(mainloops) or 'none'}"
+    return f"{of.kind.name.lower()}, {loop}, {among}"
 
 
 def nearest_timing(kind: str, of: Pass) -> tuple[Timing | None, float]:
@@ -107,6 +111,21 @@ def default_config(of: Pass, card: Hardware) -> Config:
         """Whether its tiles fill the card, and are not mostly padding."""
         tiles = ceil_div(of.rows, config.rows) * ceil_div(of.columns, config.columns)
         padding = round_up(of.rows, config.rows) / round_up(of.rows, smallest.rows)
+        if (
+            config.mainloop == "sm90"
+            and config.warps > 2 * GROUP_WARPS
+            and not _fills_waves(config, of, card)
+        ):
+            return False  # the next tile is nearly as good
         return tiles >= card.multiprocessors and padding <= TUNING.max_tile_padding
 
     return next(filter(suits, found), smallest)
+
+
+def _fills_waves(config: Config, of: Pass, card: Hardware) -> bool:
+    slots = config.resident_blocks(of, card)
+    blocks = ceil_div(of.rows, config.rows)
+    steps = ceil_div(of.columns, config.columns)
+    overhead = TUNING.pairs_split_cost_in_tiles
+    splits = quickest_splits(steps, blocks=blocks, slots=slots, most=min(steps, slots), overhead=overhead)
+    return filled_share(blocks * splits, slots) >= TUNING.full_waves

@@ -14,6 +14,7 @@ from ..._runtime.layout import WARP, ceil_div, round_up
 from ..._runtime.plan import Plan, View
 from ..._runtime.splitting import filled_share, quickest_splits
 from ..._runtime.tensor_map import MappedLaunch, Matrix
+from ..._runtime.tuning import TUNING
 from .choice import default_config
 from .config import DEPTH, GROUP_WARPS, Config, Pass
 from .operand import argument_types
@@ -48,7 +49,7 @@ class Matmul:
         self._pass = of
         self._compute = compute_type(of.dtype)
         self.config = config or default_config(of, plan.hardware)
-        plan.passes.append(of)
+        plan.passes[of] = self.config
         self._step = self.config.columns
         self._block: View | None = None
 
@@ -75,7 +76,11 @@ class Matmul:
         slots = self.slots
         blocks = ceil_div(of.rows, config.rows)
         splits = quickest_splits(
-            steps, blocks=blocks, slots=slots, most=min(most, steps, slots), overhead=overhead
+            steps,
+            blocks=blocks,
+            slots=slots,
+            most=min(most, steps, slots, TUNING.max_splits),
+            overhead=overhead,
         )
         self.config = config._replace(splits=splits)
         return splits
