@@ -92,8 +92,9 @@ def outcome(name, **more):
 @each_function
 def test_a_group_of_one_changes_no_bit_and_stays_out_of_cuda_graphs(name, group_of_one):
     with Recorded() as recorded:
-        torch.testing.assert_close(outcome(name, group=group_of_one), outcome(name), rtol=0, atol=0)
-    assert all(torch.Tag.cudagraph_unsafe in operator.tags for operator, _ in recorded.calls)
+        grouped = outcome(name, group=group_of_one)
+        assert all(torch.Tag.cudagraph_unsafe in operator.tags for operator, _ in recorded.calls)
+        torch.testing.assert_close(grouped, outcome(name), rtol=0, atol=0)
     opcheck(recorded, ("test_faketensor",))
 
 
