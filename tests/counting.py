@@ -88,3 +88,13 @@ def count_loss(library, name, rows, width, dtype, gradients=True, **options):
     embeddings, labelled, needed = (PAIRS | TWO_VIEWS)[name]
     shapes = dict.fromkeys(embeddings, (rows, width)) | ({"labels": (rows,)} if labelled else {})
     return count(library, name, dtype, shapes, embeddings if gradients else (), **needed, **options)
+
+
+def fills_an_h100(launch):
+    """A multiprocessor holds only one block of Hopper's mainloop, so most of a wave will do."""
+    return np.prod(launch.grid) >= (0.85 * 132 if "Sm90" in launch.name else 132)
+
+
+def fits_its_cards(launch):
+    """sm80's blocks must go twice into an A100, and once into the 99 KiB of capability 8.6."""
+    return launch.shared_bytes <= (227 if "Sm90" in launch.name else 80) << 10

@@ -12,7 +12,7 @@ import cupysim
 from cupyops._runtime import tuning
 from tests.contrastive import cases
 from tests.contrastive.cases import ALL_FORMS, each_form_type_and_path, make
-from tests.counting import is_fused, kernel_names
+from tests.counting import fills_an_h100, fits_its_cards, is_fused, kernel_names
 from tests.support import bfloat16, float32, traffic
 
 pytestmark = [pytest.mark.sim, pytest.mark.each_mainloop]
@@ -60,7 +60,7 @@ def test_tensor_cores_need_no_gemm_and_32_mib(form):
 
 def test_no_logit_reaches_global_memory():
     case = make("nt_xent", 512, 64, bfloat16)
-    with on("tiles"), cupysim.trace() as trace:
+    with on("tiles"), tuning.override(candidate=0), cupysim.trace() as trace:
         case.run(case.embeddings)
     sweeps = [launch for launch in trace.launches if is_fused(launch)]
     assert [launch.bytes_written for launch in sweeps] == [1024 * 3 * 4, 1024 * 64 * 4]
@@ -154,8 +154,8 @@ def test_class_weights_are_never_copied_whole(classes, width):
 def test_few_queries_against_a_long_queue_fill_the_device(dtype, kernel):
     with on("split_tiles"):
         trace, *_ = unexecuted("moco", 256, 128, dtype, negatives=65536)
-    grids = [launch.grid for launch in trace.launches if kernel in launch.name]
-    assert grids and all(np.prod(grid) >= 132 for grid in grids)
+    launches = [launch for launch in trace.launches if kernel in launch.name]
+    assert launches and all(map(fills_an_h100, launches))
 
 
 @pytest.mark.parametrize("form", ["nt_xent", "clip"])
@@ -172,4 +172,4 @@ def test_no_bank_conflicts_and_shared_memory_that_any_card_has(form, dtype, path
         case.run(case.differentiable)
     sweeps = [launch for launch in trace.launches if is_fused(launch)]
     assert len(sweeps) >= 2 and not any(launch.bank_conflicts for launch in sweeps)
-    assert max(launch.shared_bytes for launch in sweeps) <= 80 << 10  # two blocks on an A100; 8.6 has 99 KiB
+    assert all(map(fits_its_cards, sweeps))

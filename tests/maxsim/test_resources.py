@@ -79,7 +79,7 @@ def test_a_corpus_is_read_where_it_lies_or_staged_in_chunks():
 
 
 @pytest.mark.sim
-def test_tensor_cores_write_no_product_and_the_backward_pass_reads_only_winners():
+def test_tensor_cores_write_no_product_and_the_backward_pass_reads_only_winners(sm90_by_default):
     queries, docs = 4, 6
     inputs = make((queries, QUERY_TOKENS), (docs, DOC_TOKENS), WIDTH, bfloat16, masked=False)
     with cupysim.trace() as trace:
@@ -89,7 +89,11 @@ def test_tensor_cores_write_no_product_and_the_backward_pass_reads_only_winners(
     )
     pairs = queries * QUERY_TOKENS * docs
     assert tiles.flops == 2 * pairs * 192 * WIDTH  # three tiles of 64 tokens
-    assert tiles.bytes_read == inputs["docs"].nbytes + docs * inputs["query"].nbytes
+    # A tensor copy runs on into the next document.
+    overrun = sm90_by_default * (docs - 1) * (192 - DOC_TOKENS) * 2 * WIDTH
+    assert (
+        tiles.bytes_read == tiles.grid[0] * (inputs["docs"].nbytes + overrun) + docs * inputs["query"].nbytes
+    )
     assert (tiles.bytes_written, tiles.bank_conflicts) == (8 * pairs, 0)
     assert (dquery.bytes_written, ddocs.bytes_written) == (inputs["query"].nbytes, inputs["docs"].nbytes)
     assert dquery.flops == ddocs.flops == 0

@@ -6,7 +6,7 @@ import pytest
 
 import cupyops as ops
 import cupysim
-from tests.counting import is_fused, kernel_names
+from tests.counting import fills_an_h100, fits_its_cards, is_fused, kernel_names
 from tests.search.cases import integers, normal, on, on_device
 from tests.selection import full
 from tests.support import bfloat16, float16, float32, float64
@@ -58,7 +58,7 @@ def test_a_search_takes_under_512_mib_and_one_gemm(dtype, precision, tiled, sear
     assert trace.peak_bytes < 512 * MIB
     # The products of a kernel that is skipped are not counted. A test below counts those.
     assert gemms_worth(trace, queries, rows, 128) == (not tiled)
-    assert all(np.prod(launch.grid) >= 132 for launch in trace.launches if "Select" in launch.name)
+    assert all(fills_an_h100(launch) for launch in trace.launches if "Select" in launch.name)
 
 
 @pytest.mark.parametrize(("queries", "rows"), SIZES)
@@ -81,7 +81,7 @@ def test_tensor_cores_make_one_gemm_and_leave_no_score_in_global_memory(function
     assert gemms_worth(trace, 128, rows, 128) == 1
     # Candidates, whose number grows with the logarithm of the rows, or counts.
     assert sweep.bytes_written <= 128 * 8 * (600 if function is ops.topk_similarity else rows // 256)
-    assert not sweep.bank_conflicts and sweep.shared_bytes <= 80 << 10
+    assert not sweep.bank_conflicts and fits_its_cards(sweep)
     # The corpus is read where it lies: what is staged is a scale and perhaps a fingerprint for each row.
     staging = [launch for launch in trace.launches if "stage_rows" in launch.name]
     assert sum(launch.bytes_written for launch in staging) <= 16 * (rows + 256)
@@ -106,7 +106,7 @@ def test_a_million_16_bit_rows_take_few_launches(search, launches):
 def test_one_query_fills_the_device(search, dtype):
     function, options = SEARCHES[search]
     trace, _ = unexecuted(function, dtype, (1, 128), (MILLION, 128), **options)
-    assert min(np.prod(launch.grid) for launch in trace.launches if "Select" in launch.name) >= 132
+    assert min(fills_an_h100(launch) for launch in trace.launches if "Select" in launch.name)
 
 
 @each_loss

@@ -379,7 +379,9 @@ def test_arguments_over_four_kibibytes():
         launch_with(4097)
 
 
-@pytest.mark.parametrize("head", ["wgmma.fence.sync.aligned", "add.unheard_of.s32", "ld.global.mmio.u32"])
+@pytest.mark.parametrize(
+    "head", ["tcgen05.wait::ld.sync.aligned", "add.unheard_of.s32", "ld.global.mmio.u32"]
+)
 def test_missing_instruction_is_named(head):
     with pytest.raises(KernelFault, match=f"lacks the instruction {head}\n  kernel k\n  PTX line 2"):
         load_ptx(f".entry k() {{ .reg .b32 r;\n{head} r, r, r; }}", "k")
