@@ -118,6 +118,7 @@ from ._ops.losses.sinkhorn import sinkhorn_center
 from ._ops.losses.triplet import triplet_margin_loss, triplet_margin_loss_backward
 from ._ops.losses.value_and_grad import value_and_grad
 from ._ops.losses.vicreg import vicreg_loss, vicreg_loss_backward
+from ._ops.search.kmeans import kmeans
 from ._ops.search.maxsim import maxsim, maxsim_backward
 from ._ops.search.neighbours import (
     batch_hard_triplet_loss,
@@ -201,6 +202,7 @@ __all__ = [
     "greater_equal",
     "info_nce_loss",
     "info_nce_loss_backward",
+    "kmeans",
     "koleo_loss",
     "koleo_loss_backward",
     "layer_norm",

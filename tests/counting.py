@@ -19,7 +19,8 @@ from tests.table.contrastive import LOSSES
 def kernel_name(launch):
     """Such as "stage_rows", or for the matmul engine its mainloop and its consumer: "KLoop Select"."""
     if found := re.search(
-        r"6matmul.*?(Resident|KLoop|BlockReader|Stream).*?(Loss[A-Z][a-z]+|Select|Maxima)", launch.name
+        r"6matmul.*?(Resident|KLoop|BlockReader|Stream).*?(Loss[A-Z][a-z]+|Select|Filtered|Maxima)",
+        launch.name,
     ):
         return " ".join(found.groups())
     return re.search("[a-z]+_[a-z]+", launch.name)[0]

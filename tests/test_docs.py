@@ -23,6 +23,7 @@ PUBLIC = {
 WITHOUT_A_PAPER = (
     "cosine_embedding_loss",
     "cosine_similarity",
+    "kmeans",
     "positive_rank",
     "topk_similarity",
     "value_and_grad",

@@ -24,7 +24,7 @@ class Rule(NamedTuple):
     role: Literal["scale", "temperature", "bias"] = "scale"
 
 
-def _array(types: TypeSet) -> Rule:
+def array_rule(types: TypeSet) -> Rule:
     return Rule("array", lambda call, name, value: call.array(name, value, types))
 
 
@@ -56,8 +56,8 @@ def _precision(call: Call, name: str, value: Any) -> str:
     return chosen if chosen != "auto" else "high" if tf32_allowed() else "highest"
 
 
-Integers: TypeAlias = Annotated[Array, _array(INTEGERS)]
-Numbers: TypeAlias = Annotated[Array, _array(NUMBERS_AND_BOOL)]
+Integers: TypeAlias = Annotated[Array, array_rule(INTEGERS)]
+Numbers: TypeAlias = Annotated[Array, array_rule(NUMBERS_AND_BOOL)]
 Scalar: TypeAlias = Annotated[Operand, _scalar(Call.real)]
 Temperature: TypeAlias = Annotated[Operand, _scalar(_positive)._replace(role="temperature")]
 Bias: TypeAlias = Annotated[Operand, _scalar(Call.real)._replace(role="bias")]
@@ -69,9 +69,9 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Precision: TypeAlias = Annotated[Literal["highest", "high", "auto"], Rule("str", _precision)]
 
 _PLAIN: dict[Any, Rule] = {
-    Array: _array(FLOATS),
-    Array | None: _array(FLOATS)._replace(optional=True),
-    Operand: _array(FLOATS),  # only the elementwise functions on arrays take a host scalar for it
+    Array: array_rule(FLOATS),
+    Array | None: array_rule(FLOATS)._replace(optional=True),
+    Operand: array_rule(FLOATS),  # only the elementwise functions on arrays take a host scalar for it
     Real: Rule("float", Call.real),
     bool: Rule("bool", Call.flag),
     int: Rule("count", _integer),

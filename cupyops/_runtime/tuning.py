@@ -95,6 +95,7 @@ class Tuning:
     search_window_bytes: int = 64 << 20  # of the rows of one input that are staged at a time
     search_block_bytes: int = 128 << 20  # of one block of products from cuBLAS
     search_state_bytes: int = 192 << 20  # of what the queries of a chunk keep, in all splits
+    search_split_chunk: int = 8192  # queries, where all would pass that; these still pay for staging the rows
     search_spare_candidates: int = 8  # beyond k, that are scored from the unrounded rows
     search_list_room: int = 128  # candidates that a list has room for, at least, after it is pruned
     search_split_cost_in_lists: int = 4  # a split of fewer rows than fill this many lists is not worth it

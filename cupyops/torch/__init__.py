@@ -32,6 +32,7 @@ from ._losses.sigreg import sigreg_loss
 from ._losses.sinkhorn import sinkhorn_center
 from ._losses.triplet import triplet_margin_loss
 from ._losses.vicreg import vicreg_loss
+from ._search.kmeans import kmeans
 from ._search.maxsim import maxsim
 from ._search.neighbours import batch_hard_triplet_loss, koleo_loss
 from ._search.retrieval import positive_rank, topk_similarity
@@ -59,6 +60,7 @@ __all__ = [
     "geglu",
     "gelu",
     "info_nce_loss",
+    "kmeans",
     "koleo_loss",
     "layer_norm",
     "leaky_relu",

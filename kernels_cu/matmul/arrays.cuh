@@ -51,8 +51,8 @@ struct Vector {
     as_float(data, [&](auto* items) { put(items[index * stride], value); });
   }
 
-  __device__ i64 read_id(const void* data, i64 index) const {
-    index *= stride;
+  __device__ i64 read_id(const void* data, i64 index, i64 offset = 0) const {
+    index = index * stride + offset;
     switch (type) {
       case 4:
         return static_cast<const i8*>(data)[index];
@@ -98,6 +98,10 @@ __device__ Values<Compute<T>, N> dense_pack(const T* row, i64 column, i64 width)
 struct Matrix {
   i64 rows, row_stride;
   Vector items;
+
+  __device__ i64 read_id(const void* data, i64 row, i64 column) const {
+    return items.read_id(data, column, row * row_stride);
+  }
 
   // N items of a row, with zeros past its end. One access if they are dense and of the inputs' common type T.
   // With `Dense`, the host has made sure that all rows are whole, aligned packs of T.

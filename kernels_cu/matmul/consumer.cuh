@@ -136,7 +136,8 @@ struct MatmulParams {
   typename Consumer::Params consumer;
 };
 
-// A consumer with a member `slices(shape)` gives the resident mainloop a cursor of its own.
+// A consumer with a member `slices(shape)` gives the fused mainloops a cursor of its own. In a K loop, only
+// its Slice may change as it advances.
 template <int Columns, class Consumer>
 __device__ auto slices_of(const Consumer& consumer, const MatmulShape& shape, int)
     -> decltype(consumer.slices(shape)) {

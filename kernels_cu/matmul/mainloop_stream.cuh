@@ -10,7 +10,7 @@
 // In place of `fetch`, its consumer has describe(data, i, slice, squares), which gets the squared norm of the
 // slice's column i.
 #pragma once
-#include "matmul/arrays.cuh"
+#include "matmul/codes.cuh"
 #include "matmul/consumer.cuh"
 #include "matmul/mma.cuh"
 
@@ -35,7 +35,7 @@ __device__ __forceinline__ C own_total(const Values<C, kQuad>& parts) {
 
 // A warp's products of A with 32 rows of B. A lane brings one pack of each of the rows 8 j + lane / 4.
 // `a` is the same place in the first row of A, of which `rows` are there: a multiple of four.
-template <class A, class B, bool TensorCores, class C = Compute<A>>
+template <class A, class B, bool TensorCores, class C>
 struct StreamProducts {
   static constexpr int N = kPackItems<B>;
   Values<C, kQuad> sums[kStreamRows] = {};
@@ -48,7 +48,7 @@ struct StreamProducts {
 #pragma unroll
       for (int i = 0; i < kQuad * N; ++i) {
         C& sum = sums[r][i % kQuad];
-        sum = fma(left[i / kQuad], C(b[i % kQuad][i / kQuad]), sum);
+        sum = fma(left[i / kQuad], number_at<C>(b[i % kQuad], i / kQuad), sum);
       }
     }
   }
@@ -96,11 +96,56 @@ struct StreamProducts<T, T, true, float> {
   }
 };
 
+// int8 converts exactly, and one pack of it makes two of T.
+template <class T>
+struct StreamProducts<T, i8, true, float> : StreamProducts<T, T, true, float> {
+  __device__ void add(const T* a, int pitch, int rows, const Values<Pack<i8>, kQuad>& b) {
+#pragma unroll
+    for (int half = 0; half < 16; half += 8) {
+      Values<Pack<T>, kQuad> converted;
+#pragma unroll
+      for (int i = 0; i < kQuad * 4; ++i) {
+        const auto number = [&](int item) { return number_at<float>(b[i / 4], half + i % 4 * 2 + item); };
+        converted[i / 4].words[i % 4] = T::pair(number(0), number(1));
+      }
+      StreamProducts<T, T, true, float>::add(a + half, pitch, rows, converted);
+    }
+  }
+};
+
+// Counts the bits that differ. A count is slow, so no row of A that is only padding gets one.
+template <>
+struct StreamProducts<Bits, Bits, false, float> {
+  int queries, width;  // in bits
+  Values<int, kQuad> differing[kStreamRows] = {};
+
+  __device__ void add(const Bits* a, int pitch, int, const Values<Pack<Bits>, kQuad>& b) {
+#pragma unroll
+    for (int r = 0; r < kStreamRows; ++r) {
+      if (r >= queries) break;
+      const auto left = Pack<Bits>::load(a + r * pitch);
+#pragma unroll
+      for (int i = 0; i < kQuad * 4; ++i)
+        differing[r][i / 4] += __popc(left.words[i % 4] ^ b[i / 4].words[i % 4]);
+    }
+  }
+
+  __device__ void store(float* scores, int pitch, int rows) const {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int r = 0; r < kStreamRows; ++r) {
+      if (r % 4 == 0 && r >= rows) break;
+      scores[r * pitch + lane % kQuad * 8 + lane / kQuad] = width - 2 * own_total(differing[r]);
+    }
+  }
+};
+
 // The rows of A are whole, aligned packs. Those of B are whole, aligned runs of `AccessBytes`.
 template <class A, class B, int AccessBytes, bool TensorCores>
 struct Stream {
   using Item = void;
-  using C = Compute<A>;
+  static constexpr bool kBits = kSame<B, Bits>;
+  using C = Choose<kBits, float, Compute<A>>;
   using Layout = ScoreLayout<C, 8, kWarp, 2, 8>;
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerMultiprocessor = TensorCores ? 2 : 1;
@@ -139,7 +184,8 @@ struct Stream {
     const int lane = threadIdx.x % kWarp;
 #pragma unroll 1
     for (; !cursor.done(); cursor.advance()) {
-      StreamProducts<A, B, TensorCores> products;
+      StreamProducts<A, B, TensorCores, C> products;
+      if constexpr (kBits) products = {int(shape.rows), 8 * width};
       Values<C, kQuad> squares{};
 #pragma unroll 1
       for (int k = 0; k < width; k += kDepth) {
@@ -149,7 +195,7 @@ struct Stream {
         next = load_step(shape, static_cast<const B*>(b), slice, last ? 0 : k + kDepth);
 #pragma unroll
         for (int p = 0; p < kStepPacks; ++p) {
-          add_squares(squares, step[p]);
+          if constexpr (!kBits) add_squares(squares, step[p]);
           products.add(held + k + (p * kQuad + lane % kQuad) * N, pitch, rows, step[p]);
         }
       }
@@ -206,7 +252,7 @@ struct Stream {
   __device__ static void add_squares(Values<C, kQuad>& squares, const Values<Pack<B>, kQuad>& packs) {
 #pragma unroll
     for (int i = 0; i < kQuad * N; ++i) {
-      const C x = packs[i % kQuad][i / kQuad];
+      const C x = number_at<C>(packs[i % kQuad], i / kQuad);
       squares[i % kQuad] = fma(x, x, squares[i % kQuad]);
     }
   }

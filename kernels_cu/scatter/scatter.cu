@@ -115,11 +115,11 @@ struct RangeSumParams {
 
 // Sums grad over ranges of the sorted keys. With `starts`, a range is one table row's keys and `out` is the
 // result. Without, a range is one chunk of the next level and `out` is `chunk_sums`. A thread takes U packs
-// of columns of one range, strided by the number of lanes.
-template <class T, class C, class Out, int N, int U>
+// of columns of one range, strided by the number of lanes. With `Weighted`, each row of grad has a weight.
+template <class T, class C, class Out, int N, int U, bool Weighted>
 __global__ void __launch_bounds__(kScatterThreads)
     sum_ranges(const __grid_constant__ RangeSumParams params, const u64* sorted, const i64* starts,
-               const T* grad, const C* chunk_sums, Out* out) {
+               const T* grad, const Compute<T>* weights, const C* chunk_sums, Out* out) {
   const Index<3> index = params.threads.index();
   if (!params.threads.contains(index)) return;
   const i64 batch = index[0];
@@ -143,23 +143,24 @@ __global__ void __launch_bounds__(kScatterThreads)
   const auto column = [&](int u) { return (u * params.threads.shape.extents[2].size + index[2]) * N; };
   const auto span = [&](int u) { return Span<N>::of(column(u), params.width); };
   Values<C, N> totals[U] = {};
-  const auto add = [&](auto pack, const auto* row, i64 stride) {
+  const auto add = [&](auto pack, const auto* row, i64 stride, C weight) {
     decltype(pack) packs[U];
 #pragma unroll
     for (int u = 0; u < U; ++u) packs[u] = pack.load(row + column(u) * stride, span(u), stride);
 #pragma unroll
-    for (int k = 0; k < U * N; ++k) totals[k / N][k % N] += packs[k / N][k % N];
+    for (int k = 0; k < U * N; ++k) totals[k / N][k % N] += weight * packs[k / N][k % N];
   };
   while (begin < end) {
     const auto chunk_fits = [&](i64 size) { return (begin & (size - 1)) == 0 && begin + size <= end; };
     int level = 0;
     while (level < params.levels && chunk_fits(1ll << kChunkBits * (level + 1))) ++level;
     if (level == 0) {
-      add(Pack<T, N>(), grad + params.grad.row({batch, params.keys.position(sorted[begin])}),
-          params.grad.last());
+      const i64 position = params.keys.position(sorted[begin]);
+      add(Pack<T, N>(), grad + params.grad.row({batch, position}), params.grad.last(),
+          Weighted ? weights[position] : 1);
     } else {
       const i64 chunk = batch * params.chunks + params.level_first[level] + (begin >> kChunkBits * level);
-      add(Pack<C, N>(), chunk_sums + chunk * params.width, 1);
+      add(Pack<C, N>(), chunk_sums + chunk * params.width, 1, 1);
     }
     begin += 1ll << kChunkBits * level;
   }

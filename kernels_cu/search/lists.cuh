@@ -143,19 +143,25 @@ struct TopK {
     return {heads[slot], slot};
   }
 
-  // A score that equals the threshold loses its tie, since its row comes later.
-  template <int Lanes, int N, class Index, class SameId>
-  __device__ void absorb(Running& own, const Values<C, N>& scores, const Index& index,
-                         const SameId& same_id) const {
+  // Whether any lane has a score that passes. One that equals the threshold loses its tie, since its row
+  // comes later.
+  template <int N>
+  __device__ static bool may_take(const Running& own, const Values<C, N>& scores) {
     C best = scores[0];
 #pragma unroll
     for (int c = 1; c < N; ++c) best = fmax(best, scores[c]);
-    if (!__any_sync(kAllLanes, best > own.head.threshold)) return;
+    return __any_sync(kAllLanes, best > own.head.threshold);
+  }
+
+  template <int Lanes, int N, class Index, class SameId>
+  __device__ void absorb(Running& own, const Values<C, N>& scores, const Index& index,
+                         const SameId& same_id) const {
+    if (!may_take(own, scores)) return;
 
     u32 passing = 0;
 #pragma unroll
     for (int c = 0; c < N; ++c) {
-      const bool matches = !Ids || same_id(c) == bool(sweep.same_ids);
+      const bool matches = !Ids || same_id(c) == (sweep.match != kOtherIds);
       passing |= u32((scores[c] > own.head.threshold) & matches) << c;
     }
     // Each turn appends one candidate from each lane that has any. One turn is the rule.

@@ -2,20 +2,21 @@
 //
 // Neither the positive nor a copy of it may count, however the products are rounded. With `Fingerprints`
 // those are the ids, and a query has that of its positive. Without, the mainloop must give equal rows equal
-// scores, and must have scored the positive itself, for RescorePositive.
+// scores, and must have scored the positive itself, for RescorePositive. With `ByIndex`, an equal score
+// counts if its index is lower, and so does such a copy.
 #pragma once
 #include "search/sweep.cuh"
 
 namespace cupyops {
 
-template <class C, bool Fingerprints>
+template <class C, bool Fingerprints, bool ByIndex>
 struct Rank {
   static constexpr bool kIds = Fingerprints;
-  using State = C;  // the positive's score, which all splits share
+  using State = Candidate<C>;  // the positive, which all splits share
   using Output = u64;
 
   struct Running {
-    C positive;
+    State positive;
     int above;
   };
 
@@ -26,10 +27,15 @@ struct Rank {
   __device__ Running start(int query, bool, bool) const { return {positives[query], 0}; }
 
   template <int Lanes, int N, class Index, class SameId>
-  __device__ void absorb(Running& own, const Values<C, N>& scores, const Index&,
+  __device__ void absorb(Running& own, const Values<C, N>& scores, const Index& index,
                          const SameId& same_id) const {
 #pragma unroll
-    for (int c = 0; c < N; ++c) own.above += (scores[c] > own.positive) & !(Fingerprints && same_id(c));
+    for (int c = 0; c < N; ++c) {
+      const bool copy = Fingerprints && same_id(c);
+      const bool earlier = ByIndex && index(c) < own.positive.index;
+      own.above +=
+          earlier ? copy | (scores[c] >= own.positive.score) : !copy & (scores[c] > own.positive.score);
+    }
   }
 
   // A sum of integers is the same in any order.
@@ -44,7 +50,7 @@ struct Rank {
 template <class C>
 struct RescorePositive {
   static constexpr bool kIds = false;
-  using State = C;
+  using State = Candidate<C>;
   using Output = void;
   using Running = int;  // the query, or -1 if there is nothing to do
 
@@ -53,14 +59,14 @@ struct RescorePositive {
   Output* none;
 
   __device__ Running start(int query, bool inside, bool) const {
-    return inside && blockIdx.y == 0 && !isnan(positives[query]) ? query : -1;
+    return inside && blockIdx.y == 0 && !isnan(positives[query].score) ? query : -1;
   }
 
   template <int Lanes, int N, class Index, class SameId>
   __device__ void absorb(Running query, const Values<C, N>& scores, const Index& index, const SameId&) const {
 #pragma unroll
     for (int c = 0; c < N; ++c) {
-      if (index(c) == query) positives[query] = scores[c];
+      if (index(c) == query) positives[query].score = scores[c];
     }
   }
 

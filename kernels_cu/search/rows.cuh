@@ -3,13 +3,13 @@
 #pragma once
 #include "common/math.cuh"
 #include "common/team.cuh"
-#include "matmul/arrays.cuh"
+#include "matmul/codes.cuh"
 
 namespace cupyops {
 
 constexpr int kTeamThreads = 256;
 
-enum Metric { kCosine, kDot, kEuclidean };
+enum Metric { kCosine, kDot, kEuclidean, kHamming };
 
 // X is the inputs' common type.
 template <class X>
@@ -48,9 +48,25 @@ struct RowTeam {
     return team.sum(total);
   }
 
-  __device__ C squares(const MatrixRow& row) const {
+  template <class Row>
+  __device__ C squares(const Row& row) const {
     return sums<1>([](auto& sum, C x) { sum[0] = fma(x, x, sum[0]); }, row)[0];
   }
 };
+
+template <class X, class Row, class C = Compute<X>>
+__device__ C similarity(const RowTeam<X>& rows, i64 metric, const Row& query, C query_squares,
+                        const Row& row) {
+  if (metric == kEuclidean) {
+    const auto add = [](auto& sum, C q, C c) { sum[0] = fma(q - c, q - c, sum[0]); };
+    return 0 - checked_sqrt(rows.template sums<1>(add, query, row)[0]);
+  }
+  const auto add = [](auto& sums, C q, C c) { sums = {fma(q, c, sums[0]), fma(c, c, sums[1])}; };
+  const auto sums = rows.template sums<2>(add, query, row);
+  if (metric == kHamming) return (sums[0] - query_squares) / 2;
+  if (metric == kDot) return fma(C(0), query_squares, sums[0]);  // NaN if those overflow, as for a cosine
+  const auto inverse = [](C squares) { return InverseNorm<C>(squares, kNormEps<C>).value; };
+  return clamp(sums[0] * inverse(query_squares) * inverse(sums[1]), C(-1), C(1));
+}
 
 }  // namespace cupyops

@@ -15,7 +15,7 @@ struct Scaling {
     power = kSame<X, T> ? 1 : binade(InverseNorm<C>(squares, 0x1p-60).value);
     const C weight =
         metric == kCosine ? InverseNorm<C>(squares, kNormEps<C>).value : fma(C(0), squares, C(1));
-    scale = {weight / power, metric == kEuclidean ? -squares / 2 : 0};
+    scale = {weight / power, metric == kCosine ? 0 : -squares / 2};
   }
 };
 
@@ -37,21 +37,21 @@ __device__ u64 fingerprint_of(const Values<C, N>& pack, i64 column) {
   return sum;
 }
 
-template <class X>
-__device__ i64 fingerprint(const RowTeam<X>& rows, const MatrixRow& row) {
+template <class X, class Row>
+__device__ i64 fingerprint(const RowTeam<X>& rows, const Row& row) {
   u64 sum = 0;
   rows.for_packs([&](i64 column, const auto& pack) { sum += fingerprint_of(pack, column); }, row);
   return rows.team.sum(sum);
 }
 
 // Gives each row its RowScale and its id. With `Fingerprints` the ids are those, and none are given.
-template <class X, class T, bool Fingerprints, class C = Compute<X>>
+template <class X, class T, class Row, bool Fingerprints, class C = Compute<X>>
 struct SearchScaler {
   static constexpr int N = kPackItems<X>;
 
   struct Params {
     Matrix input;
-    Vector ids;
+    Vector ids, mask;
     i64 padded_rows, metric;
     i64 negated;  // so that the least similar rows score highest
   };
@@ -66,25 +66,27 @@ struct SearchScaler {
   bool inside, leads;
   void* input;
   const void* given_ids;
-  T* copy;  // may be null
+  const bool* mask;  // may be null
+  T* copy;           // may be null
   RowScale<C>* scales;
   i64* ids;  // may be null
 
   __device__ SearchScaler(const Params& params, i64 row, bool leads, void* input, const void* given_ids,
-                          T* copy, RowScale<C>* scales, i64* ids)
+                          const bool* mask, T* copy, RowScale<C>* scales, i64* ids)
       : params(params),
         row(row),
         inside(row < params.input.rows),
         leads(leads),
         input(input),
         given_ids(given_ids),
+        mask(mask),
         copy(copy),
         scales(scales),
         ids(ids) {}
 
   template <bool Dense>
   __device__ Values<C, N> load(i64 column, i64 width) const {
-    return params.input.template load<X, N, Dense>(input, row, column, width);
+    return Row{params.input, input, row}.template load<X, N, Dense>(column, width);
   }
 
   __device__ static void add(Measure& measure, const Values<C, N>& pack, i64 column, bool in_row) {
@@ -99,7 +101,8 @@ struct SearchScaler {
   __device__ C scale(const Measure& measure) const {
     const Scaling<X, T> scaling(measure.squares, params.metric);
     if (leads && row < params.padded_rows) {
-      const C sign = !inside ? not_a_number<C>() : params.negated ? -1 : 1;
+      const bool kept = inside && (!mask || mask[row * params.mask.stride]);
+      const C sign = !kept ? not_a_number<C>() : params.negated ? -1 : 1;
       scales[row] = {sign * scaling.scale.factor, sign * scaling.scale.shift};
       if (ids) ids[row] = Fingerprints || !inside ? measure.fingerprint : params.ids.read_id(given_ids, row);
     }

@@ -11,7 +11,8 @@
 //
 //   kIds                                    whether it compares ids
 //   start(query, inside, leads)             a lane's running state; a query that is not `inside` is padding
-//   absorb<Lanes>(state, scores, index, same_id)    the last two are functions of a score's position
+//   absorb<Lanes>(state, scores, index, same_id)    the last two are functions of a score's position, and
+//                                           same_id.at gives the row's id
 //   finish<Lanes>(state, query, writes)     leaves the state for the next sweep and for the results
 //
 // Whole warps call all three. Where the queries are few the corpus is cut into splits, of which blockIdx.y
@@ -25,7 +26,10 @@ namespace cupyops {
 // The corpus is cut only at multiples of this many rows, and its RowScales and ids are padded to one.
 constexpr int kCorpusStep = 256;
 
-// The factor is NaN for padding and for a row whose squared norm is not finite, and so then is the score.
+constexpr int kMaxPerQuery = 1024;  // excluded rows, or answers
+
+// The factor is NaN for padding, for a masked row, and for one whose squared norm is not finite. So then is
+// the score. The shift is there for "dot" too, where it only says how large the row is.
 template <class C>
 struct alignas(2 * sizeof(C)) RowScale {
   C factor, shift;
@@ -75,6 +79,18 @@ __device__ __forceinline__ C pick(const Values<C, N>& values, int i) {
   }
 }
 
+// The first of `count` places where a condition holds that, once true, stays true. Else `count`.
+template <class Condition>
+__device__ __forceinline__ int first_where(int count, const Condition& holds) {
+  int low = 0;
+#pragma unroll 1
+  while (low < count) {
+    const int middle = (low + count) / 2;
+    holds(middle) ? count = middle : low = middle + 1;
+  }
+  return low;
+}
+
 // The team of a query's lanes.
 template <int Lanes>
 __device__ __forceinline__ Team lanes() {
@@ -86,12 +102,17 @@ struct ListShape {
   i64 kept, capacity;
 };
 
+// The rows that a query may get, by their ids and its own.
+enum Match { kOtherIds, kSameIds, kEarlierIds };
+
 struct Sweep {
   i64 queries, rows;           // in this launch
   i64 first_query, first_row;  // their places in the whole inputs
   i64 splits;
-  i64 fresh;     // whether no launch has written these queries' states yet
-  i64 same_ids;  // for TopK: whether it wants the rows with the query's id, or the others
+  i64 fresh;  // whether no launch has written these queries' states yet
+  i64 match;
+  i64 per_query;  // excluded rows, or answers
+  i64 ties_by_index;
   ListShape lists;
 
   __device__ int slot(int query) const { return query * int(splits) + blockIdx.y; }
@@ -145,19 +166,32 @@ struct Select : Consumer<Layout> {
     if constexpr (Selector::kIds) copy(data.ids[i], ids[slice.first + i]);
   }
 
-  __device__ void absorb(typename Layout::Scores& scores, const Where<ColumnData>& where) {
+  struct SameId {
+    const i64* ids;
+    i64 own;
+
+    __device__ bool operator()(int c) const { return own == Layout::of_column(ids, c); }
+    __device__ i64 at(int c) const { return ids[Layout::column(c)]; }
+  };
+
+  // From products to scores.
+  __device__ void scale(typename Layout::Scores& scores, const ColumnData& data) const {
 #pragma unroll
     for (int c = 0; c < N; ++c) {
-      const RowScale<C> scale = layout.of_column(where.data.scales, c);
+      const RowScale<C> row = layout.of_column(data.scales, c);
 #pragma unroll
-      for (int r = 0; r < R; ++r) scores[r][c] = score_of<Shifted>(scores[r][c], own_factors[r], scale);
+      for (int r = 0; r < R; ++r) scores[r][c] = score_of<Shifted>(scores[r][c], own_factors[r], row);
     }
+  }
+
+  __device__ void absorb(typename Layout::Scores& scores, const Where<ColumnData>& where) {
+    scale(scores, where.data);
     const int first = int(selector.sweep.first_row) + where.first;
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       selector.template absorb<Layout::kLanes>(
           running[r], scores[r], [&](int c) { return first + layout.column(c); },
-          [&](int c) { return own_ids[r] == layout.of_column(where.data.ids, c); });
+          SameId{where.data.ids, own_ids[r]});
     }
   }
 

@@ -1,6 +1,7 @@
 // From a query's lists to its k results. A block takes a query: its warps merge the splits' lists, its teams
 // score the `kept` best candidates anew from the unrounded rows, and its threads put those in order.
 // `kept` is a few more than k, so that the rounding of the products seldom decides what is returned.
+#include "search/filter.cuh"
 #include "search/merge.cuh"
 #include "search/rows.cuh"
 
@@ -16,25 +17,11 @@ struct TopKParams {
   i64 k, metric, largest;
 };
 
-template <class X, class C = Compute<X>>
-__device__ C similarity(const RowTeam<X>& rows, i64 metric, const MatrixRow& query, C query_squares,
-                        const MatrixRow& row) {
-  if (metric == kEuclidean) {
-    const auto add = [](auto& sum, C q, C c) { sum[0] = fma(q - c, q - c, sum[0]); };
-    return 0 - checked_sqrt(rows.template sums<1>(add, query, row)[0]);
-  }
-  const auto add = [](auto& sums, C q, C c) { sums = {fma(q, c, sums[0]), fma(c, c, sums[1])}; };
-  const auto sums = rows.template sums<2>(add, query, row);
-  if (metric == kDot) return fma(C(0), query_squares, sums[0]);  // NaN if those overflow, as for a cosine
-  const auto inverse = [](C squares) { return InverseNorm<C>(squares, kNormEps<C>).value; };
-  return clamp(sums[0] * inverse(query_squares) * inverse(sums[1]), C(-1), C(1));
-}
-
-// Needs twice `kept` Candidates of dynamic shared memory.
-template <class X, class C = Compute<X>>
+// Needs twice `kept` Candidates of dynamic shared memory. `bounds` may be null.
+template <class X, class Row, class C = Compute<X>>
 __global__ void __launch_bounds__(kTeamThreads, 2)
     finish_topk(const __grid_constant__ TopKParams<X> params, void* queries, void* corpus, ListHead<C>* heads,
-                Candidate<C>* lists, C* scores, i64* indices) {
+                Candidate<C>* lists, const Bounds<C>* bounds, C* scores, i64* indices) {
   constexpr int kWarps = kTeamThreads / kWarp;
   const ListShape& shape = params.lists;
   const RowTeam<X>& rows = params.rows;
@@ -63,13 +50,14 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
   Candidate<C>* const rescored = reinterpret_cast<Candidate<C>*>(candidate_memory);
   const int count = heads[0].count;
   const C sign = params.largest ? 1 : -1;
-  const MatrixRow query{params.queries, queries, blockIdx.x};
+  const Row query{params.queries, queries, blockIdx.x};
   const C query_squares = rows.squares(query);
   for (int first = 0; first < count; first += rows.team.per_block()) {
     const int i = first + rows.team.number();
     const int index = lists[min(i, count - 1)].index;
-    const C score = similarity(rows, params.metric, query, query_squares, {params.corpus, corpus, index});
-    if (i < count && rows.leads()) rescored[i] = {sign * score, index};
+    const C score = similarity(rows, params.metric, query, query_squares, Row{params.corpus, corpus, index});
+    const bool admitted = !bounds || bounds[blockIdx.x].admit(score);
+    if (i < count && rows.leads()) rescored[i] = {admitted ? sign * score : not_a_number<C>(), index};
   }
   __syncthreads();
 

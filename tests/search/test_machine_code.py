@@ -11,12 +11,22 @@ from tests.support import FLOATS, bfloat16, float16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, is_fused, launched_kernels, machine_code, sound_code
 
 IDS = integers(8, 3)
+LISTS = integers(16, 8).reshape(8, 2)
 CALLS = {
     "topk": lambda z, **more: on_device(ops.topk_similarity, z, z, **more),
     "topk_ids": lambda z, **more: on_device(
         ops.topk_similarity, z, z, query_ids=IDS, corpus_ids=IDS, match="other", **more
     ),
+    "bounded": lambda z, **more: on_device(ops.topk_similarity, z, z, max_score=0.5, exclude=LISTS, **more),
+    "earlier": lambda z, **more: on_device(
+        ops.topk_similarity, z, z, query_ids=IDS, corpus_ids=IDS, match="earlier", **more
+    ),
     "rank": lambda z, **more: on_device(ops.positive_rank, z, z, **more),
+    "rank_by_index": lambda z, **more: on_device(ops.positive_rank, z, z, ties="index", **more),
+    "answers": lambda z, **more: on_device(ops.positive_rank, z, z, targets=LISTS, **more),
+    "kmeans": lambda z, precision="high", **more: on_device(
+        ops.kmeans, z, 2, iterations=1, precision=precision, **more
+    ),
     "batch_hard": lambda z, **more: on_device(ops.batch_hard_triplet_loss_backward, 1.0, z, IDS, **more),
     "koleo": lambda z, metric, **more: on_device(ops.koleo_loss_backward, 1.0, z, **more),
 }
@@ -31,7 +41,7 @@ def kernels_of(name, metric, dtype, width, path, **options):
 
 @pytest.mark.parametrize(
     ("name", "metric", "dtype", "architecture"),
-    cross(CALLS, METRICS, FLOATS, (75, *SPILL_FREE), essential=(CALLS, ["cosine"], [bfloat16], SPILL_FREE)),
+    cross(CALLS, METRICS, FLOATS, (75, *SPILL_FREE), essential=(CALLS, ["cosine"], [bfloat16], [90])),
 )
 def test_the_cublas_path_and_what_both_share(name, metric, dtype, architecture):
     for precision in ("highest", "high") if dtype == float32 else ("highest",):
@@ -45,7 +55,7 @@ def test_the_cublas_path_and_what_both_share(name, metric, dtype, architecture):
         *cross(
             *(CALLS, METRICS, (float16, bfloat16), (64, 128, 192, 256), SPILL_FREE),
             usual=[("topk_ids", "cosine", bfloat16, 128, 90)],
-            essential=(CALLS, ["cosine"], [bfloat16], [128], SPILL_FREE),
+            essential=(CALLS, ["cosine"], [bfloat16], [128], [90]),
         ),
         *cross(CALLS, ["cosine"], [bfloat16], [128], sorted({*ARCHITECTURES[1:]} - {*SPILL_FREE})),
     ],
@@ -53,6 +63,23 @@ def test_the_cublas_path_and_what_both_share(name, metric, dtype, architecture):
 def test_the_tensor_core_path(name, metric, dtype, width, architecture):
     (sweep,) = (k for k in kernels_of(name, metric, dtype, width, "tiles") if is_fused(k))
     sound_code(sweep, architecture)
+
+
+@pytest.mark.parametrize(
+    ("query_type", "metric", "path", "architecture"),
+    cross(
+        *(("int8", "float32"), ("dot", "hamming"), ("stream", "blocks"), SPILL_FREE),
+        essential=(["int8"], ["dot", "hamming"], ["stream"], [90]),
+    ),
+)
+def test_codes_and_candidates(query_type, metric, path, architecture):
+    codes = np.ones((8, 80), np.int8)
+    query = codes if metric == "hamming" else codes.astype(query_type)
+    with on(path), launched_kernels() as kernels:
+        for filters in ({}, {"max_score": 0.0}, {"candidates": LISTS}):
+            on_device(ops.topk_similarity, query, codes, metric=metric, **filters)
+    for kernel in kernels:
+        sound_code(kernel, architecture)
 
 
 @pytest.mark.sim

@@ -14,6 +14,7 @@ CALLS = {
         z, torch.arange(len(z), device=DEVICE) // 4, **more
     ),
     "koleo_loss": layer.koleo_loss,
+    "kmeans": lambda z, **more: layer.kmeans(z, 2, iterations=1, **more),
 }
 
 
@@ -47,6 +48,26 @@ def test_one_graph_mines_and_trains_at_every_size_and_k():
     outcome(compiled, 5, 3)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(outcome(compiled, 7, 4), outcome(step, 7, 4))
+
+
+def test_one_graph_takes_every_filter_and_clusters():
+    def step(query, corpus, floor):
+        _, labels = layer.kmeans(corpus, 3, iterations=2, seed=5)
+        own = torch.arange(len(query), device=DEVICE)[:, None]
+        ceilings = 0.95 * torch.cosine_similarity(query, corpus[: len(query)])
+        filters = {"exclude": own, "corpus_mask": labels > 0, "min_score": floor, "max_score": ceilings}
+        mined = layer.topk_similarity(query, corpus, 4, **filters)
+        bits = (corpus > 0).to(torch.uint8)
+        _, near = layer.topk_similarity(bits[: len(query)], bits, 6, metric="hamming")
+        rescored = layer.topk_similarity(query, (40 * corpus).to(torch.int8), 2, candidates=near)
+        return labels, *mined, *rescored, layer.positive_rank(query, corpus, targets=near, ties="index")
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(normal(5, 24, grad=True), normal(31, 24, seed=1), -0.5)
+    arguments = normal(7, 24, grad=True), normal(40, 24, seed=1), -0.5
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(compiled(*arguments), step(*arguments))
 
 
 @pytest.mark.sim

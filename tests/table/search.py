@@ -13,6 +13,10 @@ from tests.table.record import Op, loss_type, normal, per_row
 
 
 def all_scores(query, corpus, metric):
+    if metric == "hamming":
+        query, corpus = (np.unpackbits(x.astype(np.int64).astype(np.uint8), axis=1) for x in (query, corpus))
+        return -(query[:, None] != corpus).sum(2).astype(np.float64)
+    query, corpus = query.astype(np.float64), corpus.astype(np.float64)
     if metric == "euclidean":
         squares = np.array([((corpus - q) ** 2).sum(1) for q in query])
         return -np.sqrt(squares).reshape(len(query), len(corpus))
@@ -24,24 +28,70 @@ def all_scores(query, corpus, metric):
     return np.array([(corpus * q).sum(1) for q in query]).reshape(len(query), len(corpus))
 
 
-def topk(query, corpus, query_ids=None, corpus_ids=None, k=10, metric="cosine", match="all", largest=True):
+def is_listed(lists, rows):
+    return (lists[:, :, None] == np.arange(rows)).any(1)
+
+
+def topk(
+    query,
+    corpus,
+    query_ids=None,
+    corpus_ids=None,
+    k=10,
+    metric="cosine",
+    match="all",
+    largest=True,
+    **filters,
+):
     sign = 1 if largest else -1
-    keys = sign * all_scores(query, corpus, metric)
+    scores = all_scores(query, corpus, metric)
+    least, most = (
+        np.reshape(filters.get(*each), (-1, 1)) for each in (("min_score", -np.inf), ("max_score", np.inf))
+    )
+    wanted = (least <= scores) & (scores <= most) & filters.get("corpus_mask", True)
     if match != "all":
-        keys[(query_ids[:, None] == corpus_ids) != (match == "same")] = np.nan
+        compare = {"same": np.equal, "other": np.not_equal, "earlier": np.greater}[match]
+        wanted &= compare(query_ids[:, None], corpus_ids)
+    if "exclude" in filters:
+        wanted &= ~is_listed(filters["exclude"], len(corpus))
+    if "candidates" in filters:
+        wanted &= is_listed(filters["candidates"], len(corpus))
+    keys = np.where(wanted, sign * scores, np.nan)
     keys = np.pad(np.where(np.isnan(keys), -np.inf, keys), [(0, 0), (0, k)], constant_values=-np.inf)
     order = np.argsort(-keys, 1, kind="stable")[:, :k]
     best = np.take_along_axis(keys, order, 1)
     return sign * best, np.where(best == -np.inf, -1, order)
 
 
-def rank(query, key, targets=None, metric="cosine"):
+def rank(query, key, targets=None, metric="cosine", ties="best"):
     def of(scores, target):
-        ranked = 0 <= target < len(key) and not np.isnan(scores[target])
-        return (scores > scores[target]).sum() if ranked else len(key)
+        if not 0 <= target < len(key) or np.isnan(scores[target]):
+            return len(key)
+        return (scores > scores[target]).sum() + (ties == "index") * (scores[:target] == scores[target]).sum()
 
-    targets = range(len(query)) if targets is None else targets.tolist()
-    return np.array(list(map(of, all_scores(query, key, metric), targets)), np.int64)
+    targets = np.arange(len(query)) if targets is None else targets
+    scores = all_scores(query, key, metric)
+    ranks = [of(scores[place[0]], int(targets[place])) for place in np.ndindex(targets.shape)]
+    return np.array(ranks, np.int64).reshape(targets.shape)
+
+
+def kmeans(x, init, k=None, iterations=20, metric="euclidean"):
+    def unit_rows(rows):
+        return (
+            rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-8)
+            if metric == "cosine"
+            else rows
+        )
+
+    def nearest(centroids):
+        return np.where(np.isfinite(x).all(1), topk(x, centroids, k=1, metric=metric)[1][:, 0], -1)
+
+    centroids = unit_rows(init).copy()
+    for _ in range(iterations):
+        labels = nearest(centroids)
+        for label in np.unique(labels[labels >= 0]):
+            centroids[label] = unit_rows(unit_rows(x[labels == label]).mean(0))
+    return centroids, nearest(centroids)
 
 
 def distances(u, v, metric):
@@ -123,6 +173,16 @@ OPS = [
     topk_record(SEARCHED),
     topk_record(SEARCHED | IDS, k=7, metric="euclidean", match="other"),
     rank_record({"query": normal, "key": with_more_rows(21), **TARGETS}),
+    Op(
+        ops.kmeans,
+        {"x": normal, "init": lambda rng, shape: rng.normal(size=(3, *shape[1:]))},
+        kmeans,
+        {"k": 3, "iterations": 2},
+        check=lambda got, expected: (accuracy.exact if got.dtype == np.int64 else accuracy.normwise)(
+            got, expected
+        ),
+        result_type=lambda dtype: (loss_type(dtype), np.int64),
+    ),
     *rows.loss(*BATCH_HARD),
     *rows.loss(*BATCH_HARD, metric="cosine", soft=True, reduction="none"),
     *(replace(op, takes_empty=False) for op in KOLEO),

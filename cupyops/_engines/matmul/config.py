@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..._runtime.dtypes import DType
+from ..._runtime.dtypes import FLOAT32, FLOATS, DType, compute_type
 from ..._runtime.launch import Hardware
 from ..._runtime.layout import WARP, round_up
 from ..._runtime.tuning import TUNING
@@ -27,7 +27,8 @@ class Kind(Enum):
     BACKWARD_WITH_LABELS = auto()  # or with more than two coefficients
     SYMMETRIC = auto()  # a forward pass over half of a symmetric square
     SEARCH = auto()
-    HARDEST = auto()
+    HARDEST = auto()  # or the ranks of several answers
+    FILTERED = auto()  # a search with bounds, exclusions or skipped tiles
     MAXSIM = auto()
     MAXSIM_SHORT = auto()  # for documents that would leave much of a wider tile empty
 
@@ -42,6 +43,11 @@ class Pass(NamedTuple):
     dtype: DType  # in which the rows are multiplied
     column_bytes: int  # of the consumer's ColumnData, for each column
     warp_column_bytes: int = 0  # and for each column and warp
+
+    @property
+    def compute(self) -> DType:
+        """The scores' type."""
+        return compute_type(self.dtype) if self.dtype in FLOATS else FLOAT32
 
 
 class Config(NamedTuple):

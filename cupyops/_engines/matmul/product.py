@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._runtime import params
 from ..._runtime.blas import record_gemm
-from ..._runtime.dtypes import DType, compute_type
+from ..._runtime.dtypes import DType
 from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import WARP, ceil_div, round_up
 from ..._runtime.plan import Plan, View
@@ -47,7 +47,7 @@ class Matmul:
         self._plan = plan
         self._name = name
         self._pass = of
-        self._compute = compute_type(of.dtype)
+        self._compute = of.compute
         self.config = config or default_config(of, plan.hardware)
         plan.passes[of] = self.config
         self._step = self.config.columns

@@ -2,7 +2,7 @@
 
 import math
 
-from ..._runtime.dtypes import DType, compute_type
+from ..._runtime.dtypes import DType
 from ..._runtime.launch import Hardware, template
 from ..._runtime.layout import PACK_BYTES, WARP, ceil_div, round_up
 from ..._runtime.plan import Plan, View
@@ -22,7 +22,10 @@ def can_stream(of: Pass, b: View, card: Hardware) -> bool:
 
 
 class Stream(Matmul):
-    """A pass that `can_stream`. A has the pass's type, and B any type that converts to it exactly."""
+    """A pass that `can_stream`. A has the pass's type, and B any type that converts to it exactly.
+
+    If that type has one byte, both are packed bits.
+    """
 
     def __init__(self, plan: Plan, name: str, of: Pass, b: View, most_splits: int) -> None:
         """Each launch takes some rows of `b`, or of an array whose rows are as well aligned."""
@@ -32,7 +35,12 @@ class Stream(Matmul):
         access = math.gcd(
             PACK_BYTES, b.layout.misalignment, *(n * b.dtype.itemsize for n in (row_stride, of.width))
         )
-        struct = template("Stream", of.dtype, b.dtype, access, tensor_cores)
+        struct = template(
+            "Stream",
+            *(("Bits", "Bits") if of.dtype.itemsize == 1 else (of.dtype, b.dtype)),
+            access,
+            tensor_cores,
+        )
         self._loop = Mainloop(
             struct,
             _fixed_bytes(of),
@@ -53,7 +61,7 @@ class Stream(Matmul):
 
 def _fixed_bytes(of: Pass) -> int:
     """At least the size of the mainloop's Memory."""
-    scores = _CONFIG.rows * (_CONFIG.columns + 8) * compute_type(of.dtype).itemsize
+    scores = _CONFIG.rows * (_CONFIG.columns + 8) * of.compute.itemsize
     return scores + _CONFIG.columns * of.column_bytes + 128
 
 

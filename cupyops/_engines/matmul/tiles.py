@@ -17,6 +17,7 @@ _RESIDENT = {
     Kind.SYMMETRIC: ((2, 64, True), (2, 64, True), (1, 32, True)),
     Kind.SEARCH: ((2, 64, True), (2, 64, True), (1, 32, True)),
     Kind.HARDEST: ((2, 64, True), (2, 64, False), (1, 32, True)),
+    Kind.FILTERED: ((1, 64, True), (1, 64, True), (1, 32, True)),
     Kind.MAXSIM: ((2, 64, True), (2, 64, True), (1, 32, True)),
     Kind.MAXSIM_SHORT: ((2, 32, True), (2, 32, True), (1, 32, True)),
 }
@@ -31,7 +32,7 @@ _K_LOOP = (
     Config("sm80", warps=4, rows=64, columns=64, stages=2),
 )
 # These consumers would spill beside the 128 sums that a thread has of the largest tile.
-_HEAVY = (Kind.FORWARD_WITH_LABELS, Kind.BACKWARD_WITH_LABELS, Kind.HARDEST)
+_HEAVY = (Kind.FORWARD_WITH_LABELS, Kind.BACKWARD_WITH_LABELS, Kind.HARDEST, Kind.FILTERED)
 _HEAVY_ON = {(10, 0): (*_HEAVY, Kind.FORWARD_WITH_IDS, Kind.BACKWARD_WITH_IDS)}
 
 # On Hopper: the warpgroups, the columns, and the columns of a slice. A third warpgroup hides more latency and
@@ -49,6 +50,7 @@ _SM90_RESIDENT = {
     Kind.SYMMETRIC: _SM90_FORWARD[1:],
     Kind.SEARCH: _SM90_SLICED,
     Kind.HARDEST: _SM90_SLICED[1:],
+    Kind.FILTERED: _SM90_SLICED[1:],
     Kind.MAXSIM: _SM90_SLICED,
     Kind.MAXSIM_SHORT: ((3, 128, 32), (2, 128, 32), (1, 64, 32)),
 }
@@ -103,7 +105,7 @@ def sm90_tiles(of: Pass, card: Hardware, resident_width: int) -> list[Config]:
 
 
 def block_reader(of: Pass) -> Config:
-    if of.kind in (Kind.SEARCH, Kind.HARDEST):  # whole warps work on a query's list
+    if of.kind in (Kind.SEARCH, Kind.HARDEST, Kind.FILTERED):  # whole warps work on a query's list
         return Config("cublas", warps=8, rows=16, columns=256, lanes=WARP)
     # A thread loads 16 scores ahead.
     if of.kind is Kind.MAXSIM_SHORT:

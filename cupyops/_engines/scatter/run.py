@@ -22,13 +22,18 @@ def keys_fit(rows: int, count: int) -> bool:
     return rows.bit_length() + ceil_log2(count) <= 64
 
 
-def scatter_sum(plan: Plan, grad: View, indices: View, result: View) -> None:
-    """result[b, r] = Σ grad[b, i] where indices[b, i] = r. Out-of-range indices are skipped."""
+def scatter_sum(
+    plan: Plan, grad: View, indices: View, result: View, weights: View | None = None
+) -> View | None:
+    """result[b, r] = Σ weights[i] grad[b, i] where indices[b, i] = r. Out-of-range indices are skipped.
+
+    Unless an array is empty, gives the (batch, rows + 1) running counts of the indices.
+    """
     batch, count, width = grad.shape
     rows = result.shape[1]
     if result.size == 0 or count == 0:
         record_assign(plan, result, 0)
-        return
+        return None
     keys = {"count": count, "rows": rows, "position_bits": ceil_log2(count)}
     sorted_keys = _sorted_keys(plan, indices, keys)
     starts = plan.empty((batch, rows + 1), INT64)
@@ -42,7 +47,7 @@ def scatter_sum(plan: Plan, grad: View, indices: View, result: View) -> None:
     for levels, ranges in enumerate([*chunks, rows]):
         bounds, out = (starts, result) if levels == len(chunks) else (None, chunk_sums)
         launch = _launch(
-            template("sum_ranges", grad.dtype, real, out.dtype, items, packs),
+            template("sum_ranges", grad.dtype, real, out.dtype, items, packs, weights is not None),
             (batch, ranges, ceil_div(width, items * packs)),
             keys=keys,
             grad=params.strides(grad.layout.strides(grad.shape)),
@@ -51,7 +56,8 @@ def scatter_sum(plan: Plan, grad: View, indices: View, result: View) -> None:
             level_first=[0, *itertools.accumulate(chunks, initial=0), *[0] * _LEVELS][:_LEVELS],
             chunks=sum(chunks),
         )
-        plan.launch(launch, sorted_keys, bounds, grad, chunk_sums, out)
+        plan.launch(launch, sorted_keys, bounds, grad, weights, chunk_sums, out)
+    return starts
 
 
 def _sorted_keys(plan: Plan, indices: View, keys: dict[str, int]) -> View:

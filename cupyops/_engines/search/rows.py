@@ -9,7 +9,7 @@ from ..._runtime.launch import Kernel, Launch
 from ..._runtime.layout import PACK_BYTES, WARP, Team, ceil_div, ceil_log2, round_up
 from .problem import METRIC_CODES, Problem
 
-_THREADS = 256
+TEAM_THREADS = 256
 
 
 class RowTeams(NamedTuple):
@@ -41,7 +41,9 @@ class RowTeams(NamedTuple):
         assumes: Sequence[str] = (),
     ) -> Launch:
         """A launch of so many `teams` or `blocks`. Its params are a RowTeam and then the `fields`."""
-        assumes = (f"kTeamThreads == {_THREADS}", METRIC_CODES, *assumes)
+        assumes = (f"kTeamThreads == {TEAM_THREADS}", METRIC_CODES, *assumes)
         kernel = Kernel((file,), expression, compute_type(self.dtype), assumes=assumes)
         packed = params.pack(rows={"team": self.team, "width": self.width, "pitch": self.pitch}, **fields)
-        return Launch(kernel, blocks or ceil_div(teams * self.team.size, _THREADS), _THREADS, packed, shared)
+        return Launch(
+            kernel, blocks or ceil_div(teams * self.team.size, TEAM_THREADS), TEAM_THREADS, packed, shared
+        )

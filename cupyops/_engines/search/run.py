@@ -8,9 +8,10 @@ from ..._runtime.layout import PACK_BYTES, round_up
 from ..._runtime.plan import Plan
 from ..._runtime.splitting import Parts, parts
 from ..._runtime.tuning import TUNING
-from ..matmul import Consumer, Matmul, Operand, Pass, fuses
+from ..matmul import Consumer, Kind, Matmul, Operand, Pass, fuses
 from ..matmul.config import SLICE
-from .problem import CORPUS_STEP, Problem, Selector
+from .filters import record_id_ranges
+from .problem import CORPUS_STEP, MATCH_CODES, Problem, Selector
 from .stage import Stage
 from .target import Target
 
@@ -25,6 +26,7 @@ class Search:
 
     def __init__(self, plan: Plan, problem: Problem, selector: Selector) -> None:
         self._plan = plan
+        self.problem = problem
         self._selector = selector
         query = problem.query
         corpus = problem.corpus
@@ -37,11 +39,12 @@ class Search:
             has_ids=selector.has_ids,
             fingerprints=selector.fingerprints,
             negated=not problem.largest,
+            mask=problem.mask,
         )
-        most_queries = min(
-            TUNING.search_window_bytes // self._queries.row_bytes,
-            TUNING.search_state_bytes // max(selector.state_bytes, 1),
-        )
+        most_queries = TUNING.search_state_bytes // max(selector.state_bytes, 1)
+        if most_queries < query.shape[0]:  # smaller chunks leave room for the splits that fill a wave
+            most_queries = min(most_queries, TUNING.search_split_chunk)
+        most_queries = min(most_queries, TUNING.search_window_bytes // self._queries.row_bytes)
         most_rows = TUNING.search_window_bytes // self._corpus.row_bytes
         self._chunks = _query_parts(query.shape[0], most_queries)
         self._windows = parts(range(corpus.shape[0]), most_rows, CORPUS_STEP)
@@ -54,7 +57,9 @@ class Search:
         sizes = self._height, self._length, problem.width
         self._matmul = Matmul(plan, "search", Pass(selector.kind, *sizes, problem.dtype, column_bytes))
         assert self._matmul.config.slice_columns <= scores_per_turn(plan, problem)
-        affordable = TUNING.search_state_bytes // max(self.chunk * selector.state_bytes, 1)
+        affordable = TUNING.search_state_bytes // max(
+            self.chunk * selector.state_bytes * selector.states_by_split, 1
+        )
         self.splits = self._matmul.split(
             most=min(self._length // selector.split_cost, affordable),
             overhead=selector.split_cost / CORPUS_STEP,
@@ -62,10 +67,9 @@ class Search:
         )
         self._samples = self._sample_sizes(corpus.shape[0])
         self._consumer = Consumer(
-            (f"search/{selector.header}",),
-            "Select",
+            *selector.consumer,
             (selector.struct, problem.metric == "euclidean"),
-            assumes=(f"kCorpusStep == {CORPUS_STEP}",),
+            assumes=(f"kCorpusStep == {CORPUS_STEP}", MATCH_CODES),
         )
 
     def chunks(self) -> Iterator[Operand]:
@@ -104,7 +108,14 @@ class Search:
 
     def _launch(self, queries: Operand, rows: Operand, target: Target) -> None:
         sweep = self._selector.sweep(queries.place, rows.place, self.splits)
-        arguments = queries.scales, queries.ids, rows.scales, rows.ids, *target
+        arguments = [queries.scales, queries.ids, rows.scales, rows.ids, target.states, target.output]
+        if self._selector.kind is Kind.FILTERED:
+            skips = self._selector.match != "other" and self._matmul.config.fused
+            arguments += [
+                target.bounds,
+                target.excluded,
+                record_id_ranges(self._plan, rows) if skips else None,
+            ]
         self._matmul.record(self._consumer, queries.rows, rows.rows, sweep, arguments)
 
 

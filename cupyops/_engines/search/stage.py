@@ -4,8 +4,8 @@ from ..._runtime.dtypes import INT64
 from ..._runtime.launch import template
 from ..._runtime.layout import PACK_BYTES, round_up
 from ..._runtime.plan import Plan, View
-from ..matmul import Operand, can_read_in_place, matrix, record_stage, share_rows, vector
-from .problem import CORPUS_STEP, METRIC_CODES, METRICS, Problem
+from ..matmul import Operand, can_read_in_place, record_stage, share_rows, vector
+from .problem import CORPUS_STEP, METRIC_CODES, Problem
 from .rows import RowTeams
 
 
@@ -22,6 +22,7 @@ class Stage:
         has_ids: bool,
         fingerprints: bool = False,
         negated: bool = False,
+        mask: View | None = None,
     ) -> None:
         """With `has_ids`, the chunks have room for ids even where there are none to put there."""
         self._plan = plan
@@ -31,6 +32,7 @@ class Stage:
         self._has_ids = has_ids
         self._fingerprints = fingerprints
         self._negated = negated
+        self._mask = mask
         self._teams = RowTeams.of(problem)
         self._in_place = can_read_in_place(x, problem.dtype)
         self._memory: Operand | None = None
@@ -50,6 +52,7 @@ class Stage:
         teams = self._teams
         source = self._x[place]
         given_ids = self._ids and self._ids[place]
+        mask = self._mask and self._mask[place]
         padded = round_up(len(place), CORPUS_STEP)
         self._memory = self._memory or Operand(
             place,
@@ -59,27 +62,27 @@ class Stage:
         )
         _, copy, scales, ids = self._memory.part(range(len(place)))
         fields = {
-            "input": matrix(source),
+            "input": problem.matrix(source),
             "ids": vector(given_ids),
+            "mask": vector(mask),
             "padded_rows": padded,
-            "metric": METRICS.index(problem.metric),
+            "metric": problem.metric_code,
             "negated": self._negated,
         }
         items = PACK_BYTES // problem.input_type.itemsize
         written_ids = ids if given_ids or self._fingerprints else None
+        share = share_rows(plan.hardware, self._x.shape[0], items, teams.pitch, problem.input_type, [source])
         record_stage(
             plan,
             "search/stage.cuh",
-            template("SearchScaler", problem.input_type, problem.dtype, self._fingerprints),
+            template("SearchScaler", problem.input_type, problem.dtype, problem.row_type, self._fingerprints),
             fields,
-            (source, given_ids, None if self._in_place else copy, scales, written_ids),
+            (source, given_ids, mask, None if self._in_place else copy, scales, written_ids),
             dtype=problem.dtype,
             rows=padded,
             width=teams.width,
             pitch=teams.pitch,
-            share=share_rows(
-                plan.hardware, self._x.shape[0], items, teams.pitch, problem.input_type, [source]
-            ),
+            share=share if problem.row_type == "MatrixRow" else share._replace(packs=0),
             assumes=[METRIC_CODES],
         )
         self._held = Operand(place, source if self._in_place else copy, scales, ids)

@@ -13,13 +13,15 @@ _MERGE_THREADS = 128
 
 
 class Target(NamedTuple):
-    """The selector's two arrays, each with the queries along its first axis."""
+    """The selector's two arrays and a filter's, each with the queries along its first axis."""
 
     states: View
     output: View | None = None
+    bounds: View | None = None
+    excluded: View | None = None
 
     def part(self, queries: range) -> "Target":
-        return Target(self.states[queries], self.output and self.output[queries])
+        return Target(self.states[queries], *(x and x[queries] for x in self[1:]))
 
     def merge_groups(self, plan: Plan, lists: ListShape, queries: int) -> int:
         """The first of two levels, if a warp would have too many lists. Gives the step between those left."""
@@ -48,4 +50,4 @@ class Target(NamedTuple):
             lists=lists, queries=queries, splits=splits, group=group, filled=filled, step=step
         )
         grid = ceil_div(queries * WARP, _MERGE_THREADS), ceil_div(splits, group)
-        plan.launch(Launch(kernel, grid, _MERGE_THREADS, packed), *self)
+        plan.launch(Launch(kernel, grid, _MERGE_THREADS, packed), self.states, self.output)

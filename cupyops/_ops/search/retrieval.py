@@ -3,15 +3,21 @@
 from typing import Annotated, Any, Literal, TypeAlias
 
 import cupy
+import numpy as np
 
 from ..._engines import search
 from ..._engines.pairs import MAX_SIZE
-from ..._op.arguments import Integers, Precision, Rule
-from ..._op.declaration import Arguments, Op, Request, Spec
+from ..._op.arguments import Integers, Precision, Rule, array_rule
+from ..._op.declaration import Arguments, Function, Op, Request, Spec
 from ..._op.pairwise import check_one_width
-from ..._runtime.call import Array, Call
-from ..._runtime.dtypes import INT64, compute_type, promote
+from ..._runtime.call import Array, Call, Operand, host_scalar
+from ..._runtime.dtypes import BOOLS, FLOATS, INT64, TypeSet, compute_type
 from ..._runtime.plan import Plan, View
+
+_INT8 = np.dtype(np.int8)
+_UINT8 = np.dtype(np.uint8)
+_SEARCHED = TypeSet(f"int8, uint8, {FLOATS.description}", FLOATS.dtypes | {_INT8, _UINT8})
+_BOUNDS = ("min_score", "max_score")
 
 
 def _k(call: Call, name: str, value: Any) -> int:
@@ -19,8 +25,11 @@ def _k(call: Call, name: str, value: Any) -> int:
 
 
 K: TypeAlias = Annotated[int, Rule("count", _k)]
-Metric: TypeAlias = Literal["cosine", "dot", "euclidean"]
-Match: TypeAlias = Literal["all", "other", "same"]
+Rows: TypeAlias = Annotated[Array, array_rule(_SEARCHED)]
+Mask: TypeAlias = Annotated[Array, array_rule(BOOLS)]
+Metric: TypeAlias = Literal["cosine", "dot", "euclidean", "hamming"]
+Match: TypeAlias = Literal["all", "other", "same", "earlier"]
+Ties: TypeAlias = Literal["best", "index"]
 
 
 def check_rows(call: Call, **arrays: View) -> None:
@@ -30,19 +39,80 @@ def check_rows(call: Call, **arrays: View) -> None:
             raise ValueError(call.message(name, f"have sizes of at most {MAX_SIZE}", f"shape {x.shape}"))
 
 
+def _check_searched(call: Call, metric: str, **arrays: View) -> None:
+    check_rows(call, **arrays)
+    (first_name, first), (second_name, second) = arrays.items()
+    for name, x in arrays.items():
+        if metric == "hamming" and x.dtype in FLOATS:
+            raise TypeError(
+                call.message(name, "be packed bits, uint8 or int8, if metric is 'hamming'", x.dtype)
+            )
+        if metric != "hamming" and x.dtype == _UINT8:
+            needed = f"be int8, {FLOATS.description}, unless metric is 'hamming'"
+            raise TypeError(call.message(name, needed, x.dtype))
+    if metric == "hamming" and first.dtype != second.dtype:
+        raise TypeError(call.message(second_name, f"be {first.dtype} like {first_name}", second.dtype))
+    if metric == "hamming" and first.shape[1] > 2**20:  # float32 counts that many bits exactly
+        raise ValueError(call.message(first_name, f"have at most {2**20} bytes a row", first.shape[1]))
+
+
+def _check_lists(call: Call, name: str, x: View, queries: int, most: int) -> None:
+    if x.ndim != 2 or x.shape[0] != queries or x.shape[1] > most:
+        raise ValueError(call.message(name, f"have shape ({queries}, at most {most})", f"shape {x.shape}"))
+
+
+def split_bounds(*bounds: Any) -> list[Any]:
+    """The declared arguments for min_score and max_score: both as host floats, and then both as arrays."""
+    on_host = [x is None or isinstance(x, float) or host_scalar(x) is not None for x in bounds]
+    return [
+        x if is_host == wanted else None
+        for wanted in (True, False)
+        for x, is_host in zip(bounds, on_host, strict=True)
+    ]
+
+
+def _host_bound(call: Call, name: str, value: Any) -> float:
+    bound = call.real(name, value)
+    if bound != bound:
+        raise ValueError(call.message(name, "not be NaN", value))
+    return bound
+
+
+Bound: TypeAlias = Annotated[Operand, Rule("float", _host_bound)]
+
+
+def _bounds_of_queries(call: Call, name: str, value: Any) -> Any:
+    return call.array(name.removesuffix("s"), value, FLOATS)
+
+
 class _TopK(Op):
     saved_arrays = 1  # the indices
 
+    def declares(self, function: Function) -> Function:
+        """A bound that is an array becomes a further argument, by `split_bounds`."""
+        super().declares(function)
+        self.rules |= {f"{name}s": Rule("array", _bounds_of_queries, optional=True) for name in _BOUNDS}
+        return function
+
     def check(self, call: Call, args: Arguments) -> None:
-        check_rows(call, query=args.query, corpus=args.corpus)
+        _check_searched(call, args.metric, query=args.query, corpus=args.corpus)
+        queries = args.query.shape[0]
         for name, rows in (("query_ids", args.query), ("corpus_ids", args.corpus)):
             if ids := getattr(args, name):
                 call.shape(name, ids.shape, rows.shape[:1])
             elif args.match != "all":
                 raise ValueError(call.message(name, f"be given if match is {args.match!r}", None))
+        for name in _BOUNDS:
+            if bounds := getattr(args, f"{name}s"):
+                call.broadcasts_to(name, bounds.shape, (queries,))
+        for name, most in (("exclude", search.MAX_PER_QUERY), ("candidates", MAX_SIZE)):
+            if lists := getattr(args, name):
+                _check_lists(call, name, lists, queries, most)
+        if args.corpus_mask:
+            call.shape("corpus_mask", args.corpus_mask.shape, args.corpus.shape[:1])
 
     def result(self, args: Arguments) -> Spec:
-        dtype = compute_type(promote([args.query.dtype, args.corpus.dtype]))
+        dtype = compute_type(search.common_type(args.query.dtype, args.corpus.dtype))
         return Spec((*args.query.shape[:1], args.k), dtype)
 
     def state(self, args: Arguments) -> list[Spec]:
@@ -50,30 +120,41 @@ class _TopK(Op):
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
         assert request.value
-        problem = search.Problem(args.query, args.corpus, args.metric, args.precision, largest=args.largest)
+        problem = search.Problem(
+            args.query, args.corpus, args.metric, args.precision, largest=args.largest, mask=args.corpus_mask
+        )
         if args.match != "all":
-            problem = problem._replace(query_ids=args.query_ids, corpus_ids=args.corpus_ids)
-        search.find_topk(plan, problem, args.match == "same", request.value, request.state[0])
+            problem = problem._replace(query_ids=args.query_ids, corpus_ids=args.corpus_ids, match=args.match)
+        least, most = (x and x.broadcast_to(args.query.shape[:1]) for x in (args.min_scores, args.max_scores))
+        exclude = args.exclude if args.exclude and args.exclude.size else None
+        filters = search.Filters(least or args.min_score, most or args.max_score, exclude)
+        if args.candidates:
+            search.rescore(plan, problem, filters, args.candidates, request.value, request.state[0])
+        else:
+            search.find_topk(plan, problem, filters, request.value, request.state[0])
 
 
 class _PositiveRank(Op):
     def check(self, call: Call, args: Arguments) -> None:
-        check_rows(call, query=args.query, key=args.key)
+        _check_searched(call, args.metric, query=args.query, key=args.key)
         queries = args.query.shape[0]
         keys = args.key.shape[0]
-        if args.targets:
+        if args.targets and args.targets.ndim == 2:
+            _check_lists(call, "targets", args.targets, queries, search.MAX_PER_QUERY)
+        elif args.targets:
             call.shape("targets", args.targets.shape, (queries,))
         elif keys < queries:
             needed = f"have at least the {queries} rows of query, unless targets is given"
             raise ValueError(call.message("key", needed, keys))
 
     def result(self, args: Arguments) -> Spec:
-        return Spec(args.query.shape[:1], INT64)
+        answers = () if args.targets is None else args.targets.shape[1:2]
+        return Spec((*args.query.shape[:1], *answers), INT64)
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
         assert request.value
         problem = search.Problem(args.query, args.key, args.metric, args.precision)
-        search.find_ranks(plan, problem, args.targets, request.value)
+        search.find_ranks(plan, problem, args.targets, request.value, by_index=args.ties == "index")
 
 
 TOPK = _TopK()
@@ -82,8 +163,8 @@ POSITIVE_RANK = _PositiveRank()
 
 @TOPK.declares
 def topk_similarity(
-    query: Array,
-    corpus: Array,
+    query: Rows,
+    corpus: Rows,
     k: K = 10,
     *,
     metric: Metric = "cosine",
@@ -92,6 +173,11 @@ def topk_similarity(
     match: Match = "all",
     largest: bool = True,
     precision: Precision = "highest",
+    exclude: Integers | None = None,
+    corpus_mask: Mask | None = None,
+    candidates: Integers | None = None,
+    min_score: Bound | None = None,
+    max_score: Bound | None = None,
 ) -> tuple[cupy.ndarray, cupy.ndarray]:
     """For each query, the k rows of the corpus that score highest, without the matrix of all scores.
 
@@ -99,16 +185,23 @@ def topk_similarity(
     which sets the result and its order.
 
     Args:
-        query: (Q, D).
-        corpus: (N, D). It is read where it lies.
+        query: (Q, D), of a float type or int8.
+        corpus: (N, D), likewise. It is read where it lies.
         k: from 1 to 1024. It may exceed N.
-        metric: the score is q · c / (‖q‖ ‖c‖) for "cosine", q · c for "dot" and −‖q − c‖ for "euclidean".
+        metric: the score is q · c / (‖q‖ ‖c‖) for "cosine", q · c for "dot" and −‖q − c‖ for "euclidean". For
+            "hamming" both inputs are packed bits, uint8 or int8, and it is −(the bits that differ).
         query_ids, corpus_ids: (Q,) and (N,) integers, for `match`.
-        match: "other" keeps the rows whose id differs from the query's, "same" those with its id, and "all"
-            ignores the ids.
+        match: "other" keeps the rows whose id differs from the query's, "same" those with its id, and
+            "earlier" those with a lower one. "all" ignores the ids.
         largest: if False, the lowest scores, lowest first.
         precision: "high" rounds float32 rows to float16 for the choice alone. So does "auto" where TF32 is
             allowed, and on tensors under autocast.
+        exclude: (Q, P) indices of rows that the query must not get, with P ≤ 1024.
+        corpus_mask: (N,) bool. Only the rows where it is true are searched.
+        candidates: (Q, C) indices of the only rows that are scored for the query. Here and in `exclude`, an
+            index out of range, such as −1, is padding.
+        min_score, max_score: floats, or (Q,) arrays. Every score that is returned lies within them. A row
+            within the products' rounding of one may be missed.
 
     Returns:
         (scores, indices), each (Q, k): float32, or float64 for float64 input, and int64. The best comes
@@ -122,18 +215,20 @@ def topk_similarity(
         ([1.0, 0.8], [1, 2])
     """
     choice = metric, query_ids, corpus_ids, match, largest, precision
-    scores, indices = TOPK.value_and_state(query, corpus, k, *choice)
+    filters = exclude, corpus_mask, candidates, *split_bounds(min_score, max_score)
+    scores, indices = TOPK.value_and_state(query, corpus, k, *choice, *filters)
     return scores, indices
 
 
 @POSITIVE_RANK.declares
 def positive_rank(
-    query: Array,
-    key: Array,
+    query: Rows,
+    key: Rows,
     *,
     targets: Integers | None = None,
     metric: Metric = "cosine",
     precision: Precision = "highest",
+    ties: Ties = "best",
 ) -> cupy.ndarray:
     """For each query, how many keys score strictly above its positive, without the matrix of all scores.
 
@@ -141,14 +236,17 @@ def positive_rank(
         query: (Q, D).
         key: (N, D). It is read where it lies.
         targets: (Q,) integers, each query's positive among the keys. By default query i has key i.
-        metric: "cosine", "dot" or "euclidean", as in `topk_similarity`.
+            With (Q, P) and P ≤ 1024, each query has several, and each is ranked among all the other keys.
+        metric: "cosine", "dot", "euclidean" or "hamming", with the inputs' types as in `topk_similarity`.
         precision: "high" rounds float32 rows to float16 for every score but the positive's. So does "auto"
             where TF32 is allowed, and on tensors under autocast.
+        ties: with "best" no equal score counts, and so no copy of the positive. With "index" one at a lower
+            index does, which is the order of `topk_similarity`.
 
     Returns:
-        (Q,) int64. Recall@k is the mean of rank < k, and the mean reciprocal rank that of 1 / (rank + 1).
-        Neither a copy of the positive nor a NaN key counts. A target that is out of range, or a positive
-        whose score is NaN, gives N.
+        int64, in the shape of `targets`. Recall@k is the mean of rank < k, and the mean reciprocal rank that
+        of 1 / (rank + 1). A NaN key does not count. A target that is out of range, such as the padding −1, or
+        a positive whose score is NaN, gives N.
 
     Example:
         >>> query = cupy.asarray([[0, 1], [0, 1]], np.float32)
@@ -156,4 +254,4 @@ def positive_rank(
         >>> cupyops.positive_rank(query, key).tolist()  # the cosines are 0, 1 and 4/5 for both
         [2, 0]
     """
-    return POSITIVE_RANK.forward(query, key, targets, metric, precision)
+    return POSITIVE_RANK.forward(query, key, targets, metric, precision, ties)

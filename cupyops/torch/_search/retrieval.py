@@ -5,15 +5,17 @@ from typing import Any
 from torch import Tensor
 
 from ..._op.arguments import Precision
-from ..._ops.search.retrieval import POSITIVE_RANK, TOPK, Match, Metric
+from ..._ops.search.retrieval import POSITIVE_RANK, TOPK, Match, Metric, Ties, split_bounds
 from .._binder import Binding
 from .._interop.docs import with_shared_docs
 
-_topk_similarity = Binding(TOPK)
-_positive_rank = Binding(POSITIVE_RANK)
+_topk_similarity = Binding(
+    TOPK, added=("exclude", "corpus_mask", "candidates", "min_score", "max_score", "min_scores", "max_scores")
+)
+_positive_rank = Binding(POSITIVE_RANK, added=("ties",))
 
 
-def _detached(x: Any) -> Any:
+def detached(x: Any) -> Any:
     """x without its gradient: a training step mines with the embeddings that it will differentiate."""
     return x.detach() if isinstance(x, Tensor) and x.requires_grad else x
 
@@ -30,6 +32,11 @@ def topk_similarity(
     match: Match = "all",
     largest: bool = True,
     precision: Precision = "highest",
+    exclude: Tensor | None = None,
+    corpus_mask: Tensor | None = None,
+    candidates: Tensor | None = None,
+    min_score: Tensor | float | None = None,
+    max_score: Tensor | float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The (scores, indices) of the k best rows of the (N, D) corpus for each of the (Q, D) queries.
 
@@ -43,8 +50,10 @@ def topk_similarity(
         >>> [round(cos, 4) for cos in scores[0].tolist()], indices[0].tolist()  # of the cosines 0, 1 and 4/5
         ([1.0, 0.8], [1, 2])
     """
+    choice = metric, query_ids, corpus_ids, match, largest, precision
+    filters = exclude, corpus_mask, candidates, *split_bounds(detached(min_score), detached(max_score))
     scores, indices = _topk_similarity.value_and_state(
-        _detached(query), _detached(corpus), k, metric, query_ids, corpus_ids, match, largest, precision
+        detached(query), detached(corpus), k, *choice, *filters
     )
     return scores, indices
 
@@ -57,6 +66,7 @@ def positive_rank(
     targets: Tensor | None = None,
     metric: Metric = "cosine",
     precision: Precision = "highest",
+    ties: Ties = "best",
 ) -> Tensor:
     """For each of the (Q, D) queries, how many of the (N, D) keys score strictly above its positive.
 
@@ -69,4 +79,4 @@ def positive_rank(
         >>> cupyops.torch.positive_rank(query, key).tolist()  # the cosines are 0, 1 and 4/5 for both
         [2, 0]
     """
-    return _positive_rank(_detached(query), _detached(key), targets, metric, precision)
+    return _positive_rank(detached(query), detached(key), targets, metric, precision, ties)
