@@ -26,7 +26,7 @@ SLOW_CYCLES = 400_000_000  # about a fifth of a second
 # The functions that call cuBLAS in float32, and that precision="high" fuses at the tests' width.
 FUSED_IF_HIGH = {
     *(loss.__name__ for loss in FORMULAS),
-    *("maxsim", "topk_similarity", "positive_rank", "batch_hard_triplet_loss", "koleo_loss"),
+    *("maxsim", "topk_similarity", "positive_rank", "kmeans", "batch_hard_triplet_loss", "koleo_loss"),
 }
 
 

@@ -22,7 +22,7 @@ from tests.torch_layer.tensors import (
 
 each_with_precision = each_record(lambda op: "precision" in (op.function.__kwdefaults__ or ()))
 # Their rounded products only choose rows, so no bit need show the precision. tests/search has their test.
-SEARCHES = ("topk_similarity", "positive_rank", "batch_hard_triplet_loss", "koleo_loss")
+SEARCHES = ("topk_similarity", "positive_rank", "kmeans", "batch_hard_triplet_loss", "koleo_loss")
 
 
 def autocast():
