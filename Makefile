@@ -8,10 +8,16 @@ TEST := .venv-test
 PEERS := .venv-peers
 OLDEST := .venv-oldest-torch
 
-.PHONY: demo test test-full test-sample test-peers test-oldest-torch lint
+.PHONY: demo bench test test-full test-sample test-peers test-oldest-torch lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python -m cupyops.demo $(ARGS)
+
+# It looks for a GPU first, since the environment takes minutes to install.
+bench:
+	@nvidia-smi --list-gpus >&2 || { echo "make bench needs an NVIDIA GPU, and found none." >&2; exit 1; }
+	@$(MAKE) --no-print-directory $(TEST)/installed >&2
+	@$(TEST)/bin/python -m bench.card $(ARGS)
 
 test: $(TEST)/installed
 	$(TEST)/bin/pytest -n auto $(ARGS)

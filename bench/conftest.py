@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ours: a benchmark of cupyops itself, not of a peer")
+    config.addinivalue_line("markers", "headline: a cell of the table that `make bench` prints")
 
 
 def pytest_terminal_summary(terminalreporter):

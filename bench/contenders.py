@@ -12,9 +12,14 @@ import cupyops.torch
 import cupysim
 from bench import plain_cupy, plain_torch
 from bench.bare_function import BareLoss
-from bench.names import BARE, COMPILED, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH, PEERS
+from bench.names import BARE, COMPILED, CUPY, EAGER, FORCED, OURS, OURS_TORCH, PEERS
 
 DEVICE = "cpu" if cupysim.installed() else "cuda"  # on the simulator CPU tensors stand in for CUDA's
+ON_THE_MATMUL_ENGINE = {
+    *("nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "margin_softmax_loss"),
+    *("multi_similarity_loss", "batch_hard_triplet_loss", "koleo_loss"),
+    *("topk_similarity", "positive_rank", "kmeans", "maxsim", "splade_pool"),
+}
 
 
 def tree_map(function, arrays):
@@ -44,11 +49,14 @@ def inputs(workload, dtype, size, device=DEVICE):
 
 
 def contenders(workload, dtype):
+    """Each mainloop is timed in the workload's usual type, if that has 16-bit products."""
+    rounds = dtype == "bfloat16" or workload.precision
+    forced = (
+        FORCED if workload.function in ON_THE_MATMUL_ENGINE and rounds and dtype == workload.types[0] else ()
+    )
     if workload.autocast:
-        return [OURS_TORCH, EAGER, COMPILED]
-    names = [OURS, *((EAGER, COMPILED) if workload.plain else PEERS), *workload.extra_peers]
-    if workload.tensor_cores and dtype == "bfloat16":
-        names.append(OURS_CUBLAS)
+        return [OURS_TORCH, EAGER, COMPILED, *forced]
+    names = [OURS, *((EAGER, COMPILED) if workload.plain else PEERS), *workload.extra_peers, *forced]
     if hasattr(cupyops.torch, workload.function):
         names.append(OURS_TORCH)
     return names
@@ -57,8 +65,8 @@ def contenders(workload, dtype):
 def prepare(workload, contender, tensors):
     """The call to time, which takes no arguments. For an in-place update it returns what it `writes`."""
     if workload.autocast:
-        return training_step(workload, contender, tensors)
-    if contender in (OURS, OURS_CUBLAS, CUPY):
+        return training_step(workload, OURS_TORCH if contender in FORCED else contender, tensors)
+    if contender in (OURS, CUPY, *FORCED):
         arrays = tree_map(cupy.from_dlpack, tensors)
         function = getattr(plain_cupy if contender == CUPY else ops, workload.function)
         if workload.wrt and "grad" in arrays:

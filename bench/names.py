@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-OURS, OURS_TORCH, OURS_CUBLAS = "cupyops", "cupyops.torch", "cupyops-cublas"
+OURS, OURS_TORCH = "cupyops", "cupyops.torch"
+FORCED = {f"cupyops-{mainloop}": mainloop for mainloop in ("sm90", "sm80", "cublas")}
 CUPY, EAGER, COMPILED = PEERS = "plain-cupy", "torch-eager", "torch-compile"
 CHUNKED, GRAM = "torch-chunked", "torch-NxN"
 BARE = "bare-function"

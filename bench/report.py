@@ -51,6 +51,10 @@ def caption(run):
     return first["device"] + (f", copy bandwidth {bandwidths[0] / 1e12:.2f} TB/s" if bandwidths else "")
 
 
+def versions(run):
+    return ", ".join(f"{name} {version}" for name, version in lines(run)[0]["versions"].items())
+
+
 def subject(workload):
     """The line of the contender that the targets are for, if it ran. By default that is cupyops on arrays."""
     return workload.get(next(iter(workload.values())).get("subject", OURS))
@@ -178,8 +182,7 @@ def main(arguments=None):
             parser.error(f"{path} is no recorded run: {error}")
 
     run, baseline = read(options.run), options.baseline and read(options.baseline)
-    versions = ", ".join(f"{name} {version}" for name, version in lines(run)[0]["versions"].items())
-    summary = f"# {caption(run)}\n\n{versions}\n\n{target_table(run, planned(options.run))}"
+    summary = f"# {caption(run)}\n\n{versions(run)}\n\n{target_table(run, planned(options.run))}"
     print(summary)
     options.run.with_name("report.md").write_text(f"{summary}\n{case_table(run)}", encoding="utf-8")
     draw(run, options.run.parent)

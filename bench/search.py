@@ -27,14 +27,18 @@ def chunks_of_scores(query, corpus):
         yield first, query @ F.normalize(corpus[first : first + CHUNK_ROWS]).T
 
 
-def topk_similarity(query, corpus, k):
+def best_of_chunks(chunks, k):
     scores, indices = [], []
-    for first, chunk in chunks_of_scores(F.normalize(query), corpus):
+    for first, chunk in chunks:
         best, places = chunk.topk(k, sorted=False)
         scores.append(best)
         indices.append(places + first)
     best, places = torch.cat(scores, 1).topk(k)
     return best, torch.cat(indices, 1).gather(1, places)
+
+
+def topk_similarity(query, corpus, k):
+    return best_of_chunks(chunks_of_scores(F.normalize(query), corpus), k)
 
 
 def topk_of_unit_rows(query, corpus, k):

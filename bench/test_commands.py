@@ -3,16 +3,18 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
 
 import cupysim
-from bench import catalogue, contenders, counts, gpu, plain_torch, report
+from bench import card, catalogue, contenders, counts, gpu, plain_torch, report
 from bench.names import BARE, CHUNKED, COMPILED, COPY, CUPY, EAGER, OURS, OURS_TORCH
 from bench.workloads import AUTOCAST_WORKLOADS, HOST_WORKLOADS, WORKLOADS, large_and_wide
 
@@ -71,6 +73,36 @@ def test_the_gpu_command_overwrites_nothing_and_says_what_it_leaves_out(tmp_path
     arguments = "-m", "bench.gpu", tmp_path, "--stages", "memcheck"
     assert "compute-sanitizer is not on the PATH" in python(*arguments, path="").stdout
     assert "must be an empty or a new folder" in python(*arguments).stderr
+
+
+def test_make_bench_says_at_once_that_it_has_no_gpu(tmp_path):
+    """With nothing on the PATH, it could not install anything either."""
+    made = subprocess.run(
+        [shutil.which("make"), "bench"],
+        cwd=gpu.ROOT,
+        env={"PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert made.returncode and "needs an NVIDIA GPU" in made.stderr and not made.stdout
+
+
+def test_the_cards_table_is_printed_even_if_tuning_refused_something(monkeypatch, capfd):
+    monkeypatch.setattr(card, "tune", lambda simulator: False)
+    for name in [name for name in os.environ if name.startswith("PYTEST_")]:
+        monkeypatch.delenv(name)
+    with pytest.raises(SystemExit, match="1"):
+        card.main(["--simulator", "-k", "byol"])
+    printed = capfd.readouterr().out
+    assert "device times here are no speed figures" in printed and "refused a kernel" in printed
+    (cells,) = (line.split(" | ") for line in printed.splitlines() if "byol" in line)
+    assert cells[0] == "| autocast-byol-512 float32" and len(cells) == 9 and all(cells)
+
+
+def test_the_cards_table_gives_each_peers_time_over_ours(tmp_path):
+    run = report.load(Path(recorded(tmp_path / "run", 2, peak_bytes=3 << 20)))
+    run["silu"][EAGER] = run["silu"].pop(CUPY)
+    assert "| silu | 2,000.000 | 3,000.000 |  | 1.50× |  | 3.00 | 3.00 |  |" in card.table(run)
 
 
 def test_the_host_time_ratio_is_printed_and_judged(tmp_path):

@@ -15,9 +15,10 @@ import cupyops as ops
 import cupysim
 from bench import catalogue, contenders
 from bench.measure import HostTimer, manual_clock
-from bench.names import BARE, CUPY, EAGER, OURS, OURS_CUBLAS, OURS_TORCH, PLANNED
+from bench.names import BARE, COMPILED, CUPY, EAGER, FORCED, OURS, OURS_TORCH, PLANNED
 from bench.workloads import HOST_WORKLOADS, SMALL_CALL, TINY
-from cupyops._runtime import tuning
+from cupyops._engines.matmul.choice import mainloops_of
+from cupyops._runtime import launch, tuning
 from tests.table import OPS, usual_type
 
 pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")
@@ -28,9 +29,9 @@ LARGEST_ERROR = 0.02
 OP_SHAPE, CHECKED_ROWS = (8192, 4096), 64
 
 
-def parameter(subject, *words):
+def parameter(subject, *words, marks=()):
     """One case, whose id is the words joined by hyphens. The last word is the contender."""
-    marks = pytest.mark.ours if words[-1].startswith(OURS) else ()
+    marks = [*marks, pytest.mark.ours] if words[-1].startswith(OURS) else marks
     return pytest.param(subject, *words[1:], id="-".join(words), marks=marks)
 
 
@@ -53,6 +54,20 @@ def record_every_target(pytestconfig):
             print(json.dumps({PLANNED: targets}), file=file)
 
 
+def marks_of(workload, dtype, contender):
+    subject = OURS_TORCH if workload.autocast else OURS
+    if (
+        workload in catalogue.HEADLINE
+        and dtype == workload.types[0]
+        and contender in (subject, EAGER, COMPILED)
+    ):
+        return [pytest.mark.headline]
+    # The tests prove the mainloops, so a rehearsal takes one workload on arrays and one on tensors.
+    if cupysim.installed() and contender in FORCED and not workload.name.endswith("nt_xent-256"):
+        return [pytest.mark.full]
+    return []
+
+
 def each_workload(needed):
     """The cases that a target needs, or the others."""
     cases = [
@@ -65,7 +80,7 @@ def each_workload(needed):
     cases.sort(key=lambda case: catalogue.urgency(*case))
     return pytest.mark.parametrize(
         ("workload", "dtype", "contender"),
-        [parameter(workload, workload.name, *rest) for workload, *rest in cases],
+        [parameter(x, x.name, *rest, marks=marks_of(x, *rest)) for x, *rest in cases],
     )
 
 
@@ -90,8 +105,10 @@ def time_workload(benchmark, case, meter, tiny):
         (meter.run_by_wall_clock if workload.autocast else meter.run)(benchmark, call)
 
     def run_if_it_fits(workload, dtype, contender):
+        if contender in FORCED and FORCED[contender] not in mainloops_of(launch.hardware(0)):
+            pytest.skip("the card lacks this mainloop")
         try:
-            with tuning.override(mainloop="cublas" if contender == OURS_CUBLAS else ""):
+            with tuning.override(mainloop=FORCED.get(contender, "")):
                 run(workload, dtype, contender)
         except (torch.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
             pytest.skip("this, or the check of its result, does not fit on the card")

@@ -93,6 +93,8 @@ def _decode(head: str) -> Form:
     opcode, *words = head.split(".")
     types = [unsigned(word) for word in words if word in TYPE_BITS]
     modifiers = [word for word in words if word not in TYPE_BITS]
+    if opcode == "dp4a" and types == ["s32", "s32"]:  # one type for each operand's bytes
+        types = ["s32"]
     if len(types) != (2 if opcode in ("cvt", "set") else min(len(types), 1)):
         raise unsupported(head)
     if not types:

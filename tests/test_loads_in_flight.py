@@ -79,7 +79,7 @@ def test_a_multiprocessor_has_the_next_rows_in_flight(name: str, types: str, arc
     (kernel,) = (each for each in kernels if each.expression.startswith("rows"))
     # A multiprocessor holds at least one block, and at these sizes every thread has all its packs.
     (threads,) = {launch.block[0] for launch in trace.launches if "Norm" in launch.name}
-    _, sass, _ = disassembled(kernel, options_for(kernel, architecture), "--print-instruction-encoding")
+    sass = disassembled(kernel, options_for(kernel, architecture), "--print-instruction-encoding")
     code = decoded(sass)
     assert not [each for each in code if each.opcode.startswith(("LDL", "STL"))]
     assert threads * bytes_in_flight(loop_over_rows(code)) >= 32 << 10

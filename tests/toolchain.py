@@ -24,12 +24,34 @@ SPILL_FREE = (80, 90)
 
 @dataclass
 class MachineCode:
+    """It is disassembled only on demand, which takes as long as compiling it did."""
+
+    cubin: Path
+    symbol: str
     registers: int
     spilled_bytes: int
-    instructions: list[str]  # SASS opcodes with their modifiers, such as LDG.E.128
-    static_shared_bytes: int = 0
-    text: str = ""  # the kernel, as nvdisasm prints it
-    warnings: str = ""  # of ptxas, which only warns when it serialises wgmma or ignores setmaxnreg
+    stack_bytes: int
+    static_shared_bytes: int
+    warnings: str  # of ptxas, which only warns when it serialises wgmma or ignores setmaxnreg
+
+    @cached_property
+    def text(self) -> str:
+        """The kernel as nvdisasm prints it. The module may hold other kernels too."""
+        saved = self.cubin.with_suffix(".sass")
+        if not saved.exists():
+            own = _nvdisasm(self.cubin).partition(f"\n.text.{self.symbol}:")[2].partition("\n//-----")[0]
+            _save(saved, re.sub(r"[ \t]+", " ", own).encode())
+        return saved.read_text()
+
+    @cached_property
+    def instructions(self) -> list[str]:
+        """SASS opcodes with their modifiers, such as LDG.E.128."""
+        return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?(?!NOP)([A-Z][\w.]*)", self.text)
+
+    @property
+    def spills(self) -> bool:
+        """An array that the code indexes is in local memory too, though ptxas reports no spill."""
+        return bool(self.spilled_bytes or (self.stack_bytes and self.count("LDL|STL")))
 
     @cached_property
     def flow(self) -> sass.Flow:
@@ -63,14 +85,21 @@ def machine_code(kernel, architecture):
     """Compiled as CuPy compiles it on such a card. Results are kept beside CuPy's own cache."""
     options = options_for(kernel, architecture)
     key = repr((kernel.code, kernel.expression, options, _checked(nvrtc.nvrtcVersion())))
-    saved = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.listing.json"
+    saved = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    cubin = saved.with_suffix(".elf")
     if not saved.exists():
-        report = json.dumps(vars(_compile(kernel, options)))
-        saved.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=saved.parent, delete=False) as partial:
-            partial.write(report)
-        Path(partial.name).replace(saved)
-    return MachineCode(**json.loads(saved.read_text()))
+        log, binary, symbol = _compiled(kernel, options)
+        _save(cubin, binary)
+        _save(saved, json.dumps(_resources(log, symbol)).encode())
+    return MachineCode(cubin, **json.loads(saved.read_text()))
+
+
+def _save(path, data):
+    """Other workers see the whole file or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+        partial.write(data)
+    Path(partial.name).replace(path)
 
 
 def is_fused(kernel):
@@ -81,7 +110,7 @@ def sound_code(kernel, architecture):
     """Its machine code, which must not spill, and must use the tensor cores if it is fused."""
     code = machine_code(kernel, architecture)
     if architecture in SPILL_FREE:
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
+        assert not code.spills, kernel.expression
     if kernel.target:
         assert code.count("HGMMA") and not code.count("HMMA") and not code.warnings, (
             kernel.expression,
@@ -104,35 +133,44 @@ def _fetch(program, size_of, contents_of):
     return buffer
 
 
-def disassembled(kernel, options, *printing):
-    """The compiler's log, the SASS as nvdisasm prints it with these flags, and the kernel's symbol."""
+def _compiled(kernel, options):
+    """The compiler's log, the cubin, and the kernel's symbol."""
     (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"kernel.cu", 0, [], []))
     _checked(nvrtc.nvrtcAddNameExpression(program, kernel.expression.encode()))
     flags = [option.encode() for option in (*options, "--ptxas-options=-v")]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
     log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
-        cubin.flush()
-        command = [find_nvidia_binary_utility("nvdisasm") or "nvdisasm", "--print-code", *printing]
-        text = subprocess.run([*command, cubin.name], check=True, capture_output=True, text=True).stdout
-    (name,) = _checked(nvrtc.nvrtcGetLoweredName(program, kernel.expression.encode()))
-    name = name.decode()
+    cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    (symbol,) = _checked(nvrtc.nvrtcGetLoweredName(program, kernel.expression.encode()))
+    symbol = symbol.decode()
     _checked(nvrtc.nvrtcDestroyProgram(program))
-    return log, text, name
+    return log, cubin, symbol
 
 
-def _compile(kernel, options):
-    log, text, name = disassembled(kernel, options)
-    # The module may hold other kernels too.
-    usage = re.search(rf"entry function '{name}'.*?Used (\d+) registers([^\n]*)", log, re.DOTALL)
-    own_text = text.partition(f"\n.text.{name}:")[2].partition("\n//-----")[0]
-    return MachineCode(
-        registers=int(usage[1]),
-        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
-        instructions=re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?(?!NOP)([A-Z][\w.]*)", text),
-        static_shared_bytes=sum(map(int, re.findall(r"(\d+) bytes smem", usage[2]))),
-        text=re.sub(r"[ \t]+", " ", own_text),
-        warnings="\n".join(re.findall(r".*(?:\(C75\d\d\)|Potential Performance Loss).*", log)),
-    )
+def _nvdisasm(file, *printing):
+    command = [find_nvidia_binary_utility("nvdisasm") or "nvdisasm", "--print-code", *printing, file]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def disassembled(kernel, options, *printing):
+    """The module's SASS, as nvdisasm prints it with these flags."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(_compiled(kernel, options)[1])
+        file.flush()
+        return _nvdisasm(file.name, *printing)
+
+
+def _resources(log, symbol):
+    def total(what, text=log):
+        return sum(map(int, re.findall(rf"(\d+) bytes {what}", text)))
+
+    usage = re.search(rf"entry function '{symbol}'.*?Used (\d+) registers([^\n]*)", log, re.DOTALL)
+    return {
+        "symbol": symbol,
+        "registers": int(usage[1]),
+        "spilled_bytes": total("spill stores"),
+        "stack_bytes": total("stack frame"),
+        "static_shared_bytes": total("smem", usage[2]),
+        "warnings": "\n".join(re.findall(r".*(?:\(C75\d\d\)|Potential Performance Loss).*", log)),
+    }

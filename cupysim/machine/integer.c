@@ -132,6 +132,8 @@ BIT_FIELDS(u64, s64)
 MIXED(bfi_u32, 4, u32, u32, u32, u32, INSERT(low_bits32))
 MIXED(bfi_u64, 4, u64, u64, u64, u32, INSERT(low_bits))
 TYPED(prmt, 3, u32, permute_bytes(a, b, c))
+#define BYTE_PRODUCT(shift) ((signed char)(a >> shift) * (signed char)(b >> shift))
+TYPED(dp4a, 3, s32, (u32)c + BYTE_PRODUCT(0) + BYTE_PRODUCT(8) + BYTE_PRODUCT(16) + BYTE_PRODUCT(24))
 TYPED(lop3, 4, u32, apply_truth_table(a, b, c, e))
 
 MIXED(isspacep_global, 1, pred, u64, u64, u64, a >> WINDOW_SHIFT == GLOBAL)

@@ -25,6 +25,31 @@ __device__ __forceinline__ C number_at(const Pack<T, N>& pack, int i) {
   }
 }
 
+// Codes i and i + 1 of a word, as a pair of the 16-bit type T. A code is its low seven bits less its top one.
+// Each part is put into the last bits of a power of two, which cancels in their difference.
+template <class T>
+__device__ __forceinline__ u32 pair_at(u32 word, int i) {
+  constexpr u32 kPower = kSame<T, bf16> ? 0x43004300 : 0x64006400;  // whose last bit is worth 1
+  const u32 codes = __byte_perm(word, 0, i ? 0x4342 : 0x4140);
+  const u32 low = (codes & 0x007f007f) | kPower;
+  const u32 top = (codes & 0x00800080) | kPower;
+  u32 pair;
+  if constexpr (kSame<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(top), "r"(0xbf80bf80), "r"(low));  // top times -1
+  } else {
+    asm("sub.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(low), "r"(top));
+  }
+  return pair;
+}
+
+// The sum of the squares of sixteen codes, which is below 2^23.
+__device__ __forceinline__ float squares_of(const Pack<i8>& pack) {
+  int sum = 0x4b000000;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) asm("dp4a.s32.s32 %0, %1, %1, %0;" : "+r"(sum) : "r"(pack.words[w]));
+  return __int_as_float(sum) - 0x1p23f;
+}
+
 // A MatrixRow that may also hold codes. The columns and the width of packed bits count bits.
 struct CodedRow : MatrixRow {
   template <class T, int N, bool Dense = false>

@@ -105,8 +105,7 @@ struct StreamProducts<T, i8, true, float> : StreamProducts<T, T, true, float> {
       Values<Pack<T>, kQuad> converted;
 #pragma unroll
       for (int i = 0; i < kQuad * 4; ++i) {
-        const auto number = [&](int item) { return number_at<float>(b[i / 4], half + i % 4 * 2 + item); };
-        converted[i / 4].words[i % 4] = T::pair(number(0), number(1));
+        converted[i / 4].words[i % 4] = pair_at<T>(b[i / 4].words[half / 4 + i % 4 / 2], i % 2 * 2);
       }
       StreamProducts<T, T, true, float>::add(a + half, pitch, rows, converted);
     }
@@ -250,10 +249,15 @@ struct Stream {
   }
 
   __device__ static void add_squares(Values<C, kQuad>& squares, const Values<Pack<B>, kQuad>& packs) {
+    if constexpr (kSame<B, i8>) {
 #pragma unroll
-    for (int i = 0; i < kQuad * N; ++i) {
-      const C x = number_at<C>(packs[i % kQuad], i / kQuad);
-      squares[i % kQuad] = fma(x, x, squares[i % kQuad]);
+      for (int j = 0; j < kQuad; ++j) squares[j] += squares_of(packs[j]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kQuad * N; ++i) {
+        const C x = packs[i % kQuad][i / kQuad];
+        squares[i % kQuad] = fma(x, x, squares[i % kQuad]);
+      }
     }
   }
 

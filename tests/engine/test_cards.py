@@ -10,7 +10,7 @@ from tests.counting import count_loss, is_fused
 from tests.engine.consumers import CONSUMERS, fused_launches, planned_for
 from tests.selection import cross
 from tests.support import bfloat16, float16
-from tests.toolchain import sound_code
+from tests.toolchain import machine_code
 
 pytestmark = pytest.mark.sim
 
@@ -70,6 +70,6 @@ def test_eight_warps_are_resident_and_none_spills(consumer, width, dtype, candid
     assert launches
     for each in launches:
         kernel, _, (threads,), shared = each.signature
-        code = sound_code(kernel, model.architecture)
-        assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0), kernel.expression
+        code = machine_code(kernel, model.architecture)
+        assert not code.spills, kernel.expression
         assert sass.occupancy(model, code.registers, shared, threads).warps >= 8, kernel.expression

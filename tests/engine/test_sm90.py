@@ -19,7 +19,7 @@ from tests.maxsim import cases as maxsim
 from tests.search import cases as search
 from tests.selection import ESSENTIAL, cross, full
 from tests.support import bfloat16, float16, host, laid_out
-from tests.toolchain import disassembled, launched_kernels, sound_code
+from tests.toolchain import disassembled, launched_kernels, machine_code, sound_code
 
 H100 = MODELS["H100"]
 
@@ -191,8 +191,10 @@ def test_it_compiles_for_no_other_target():
     ],
 )
 def test_products_are_wgmma_and_none_is_serialised_or_spills(consumer, width, candidate, dtype):
+    """Which instruction multiplies is up to the mainloop, so one consumer shows that."""
     for kernel in kernels_of(consumer, width, candidate, dtype):
-        sound_code(kernel, 90)
+        code = (sound_code if consumer == "clip" else machine_code)(kernel, 90)
+        assert not code.spills and not code.warnings, (kernel.expression, code.warnings)
 
 
 def narrow_loops():

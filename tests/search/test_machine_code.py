@@ -99,7 +99,7 @@ def test_a_large_search_has_a_loop_under_32_kb_and_no_spill(name, metric, width,
         launches = planned(function, bfloat16, (4096, width), (4096, width), metric=metric, **options)
     (sweep,) = {each.kernel for each in launches if is_fused(each.kernel)}
     code = machine_code(sweep, architecture)
-    assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0)
+    assert not code.spills
     # What follows the last exit is out of line. An instruction has 16 bytes.
     in_line = max(i for i, opcode in enumerate(code.instructions) if opcode == "EXIT")
     assert 16 * in_line < 32_000

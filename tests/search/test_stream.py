@@ -168,7 +168,7 @@ def stream_code(dtype, architecture, function=ops.topk_similarity, **options):
 def test_the_loop_has_few_instructions_for_its_bytes(dtype, architecture):
     """At an H100's rated clock and bandwidth, 512 bytes last a multiprocessor about 130 instructions."""
     code = stream_code(dtype, architecture)
-    assert (code.spilled_bytes, code.count("LDL|STL")) == (0, 0)
+    assert not code.spills
     # The loop over a slice's steps is all that lies between the first two barriers.
     first, second, *_ = (i for i, opcode in enumerate(code.instructions) if opcode.startswith("BAR"))
     loop = code.instructions[first:second]

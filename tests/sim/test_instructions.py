@@ -54,6 +54,10 @@ def inserted(a, b, start, length, bits):
     return sum((a >> (i - start) if start <= i < start + length else b >> i) % 2 << i for i in range(bits))
 
 
+def signed_bytes(word):
+    return np.array([word], np.int32).view(np.int8).astype(int)
+
+
 def permuted(a, b, c):
     source = (b << 32 | a).to_bytes(8, "little")
     picks = [c >> 4 * i & 15 for i in range(4)]
@@ -92,6 +96,7 @@ def integer_cases():
         yield f"brev.{t}", t, [t], lambda a, n=bits: int(f"{a:0{n}b}"[::-1], 2)
         yield f"bfi.{t}", t, [t, t, "u32", "u32"], lambda *x, n=bits: inserted(*x, n)
     yield "prmt.b32", "b32", ["b32"] * 3, permuted
+    yield "dp4a.s32.s32", "s32", ["s32"] * 3, lambda a, b, c: c + int(signed_bytes(a) @ signed_bytes(b))
     yield "shf.l.wrap.b32", "b32", ["b32"] * 3, lambda a, b, c: (b << c % 32) | (a >> (32 - c % 32))
     yield "shf.r.clamp.b32", "b32", ["b32"] * 3, lambda a, b, c: (b << (32 - min(c, 32))) | (a >> min(c, 32))
     yield "add.sat.s32", "s32", ["s32"] * 2, lambda a, b: min(max(a + b, -(2**31)), 2**31 - 1)
