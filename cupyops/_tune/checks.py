@@ -116,6 +116,33 @@ def search(width: int, dtype: DType, queries: int = 201) -> None:
     _compare("the ranks", ranks, (scores > scores.diagonal()[:, None]).sum(axis=1), np.dtype(np.float16))
 
 
+def filtered_search(width: int, dtype: DType) -> None:
+    """Sorted ids make it skip tiles."""
+    z = Rows((650, width), dtype, 0)
+    ids = np.arange(650) // 130
+    scores = z.unit @ z.unit.T
+    same = dict.fromkeys(("query_ids", "corpus_ids"), cupy.asarray(ids))
+    best, _ = ops.topk_similarity(z.on_device, z.on_device, k=5, match="same", max_score=0.5, **same)
+    wanted = np.where((ids[:, None] == ids) & (scores <= 0.5), scores, -1)
+    _compare("the top scores", best, -np.sort(-wanted)[:, :5], np.dtype(np.float32))
+
+
+def answers(width: int, dtype: DType) -> None:
+    z = Rows((650, width), dtype, 0)
+    targets = np.arange(603).reshape(201, 3)
+    scores = z.unit[:201] @ z.unit.T
+    expected = (scores[:, None] > np.take_along_axis(scores, targets, 1)[..., None]).sum(axis=2)
+    ranks = ops.positive_rank(z.on_device[:201], z.on_device, targets=cupy.asarray(targets))
+    _compare("the ranks", ranks, expected, np.dtype(np.float16))
+
+
+def kmeans(width: int, dtype: DType) -> None:
+    """Every point is a centroid too."""
+    z = Rows((650, width), dtype, 0).on_device
+    _, labels = ops.kmeans(z, 650, init=z[::-1], iterations=0, precision="high")
+    _compare("the labels", labels, np.arange(650)[::-1], np.dtype(np.float32))
+
+
 def nearest_rows(width: int, dtype: DType) -> None:
     z = Rows((650, width), dtype, 0)
     cosines = z.unit @ z.unit.T
@@ -170,6 +197,9 @@ _FUSED = (
     _check(transposed_classes, WIDE, "bfloat16", 2),
     _check(search, NARROW, "bfloat16"),
     _check(search, WIDE, "bfloat16"),
+    _check(filtered_search, WIDE, "bfloat16"),
+    _check(answers, NARROW, "bfloat16"),
+    _check(kmeans, NARROW, "bfloat16"),
     _check(nearest_rows, NARROW, "bfloat16", 2),
     _check(maxsim, NARROW, "bfloat16", tokens=30),
     _check(maxsim, WIDE, "bfloat16"),

@@ -42,3 +42,23 @@ def test_fine_tuning_raises_recall_as_the_peers_loss_does(run):
     ours, theirs = (numbers("recall@1", run("finetune_embeddings.py", *peer)) for peer in ([], ["--peer"]))
     assert ours[1] > ours[0] + 0.1
     assert ours[1] == pytest.approx(theirs[1], abs=0.02)
+
+
+def retrievers_scores(printed):
+    return dict(re.findall(r"nDCG@10 (.*): ([\d.]+)", printed))
+
+
+def test_the_retriever_goes_through_every_stage(run):
+    printed = run("retriever.py", "--pairs=80", "--clusters=3", "--steps=2", "--batch=8")
+    assert numbers("mined:", printed)[0] > 50
+    scores = {name: float(score) for name, score in retrievers_scores(printed).items()}
+    assert len(scores) == 5 and scores["in float"] > 0.5
+    assert scores["in int8"] == pytest.approx(scores["in float"], abs=0.03)
+
+
+@pytest.mark.slow
+def test_the_retriever_learns_and_keeps_that_in_codes(run):
+    printed = run("retriever.py")
+    assert 1500 < numbers("de-duplicated:", printed)[0] < 2000
+    before, after, int8, bits, rescored = map(float, retrievers_scores(printed).values())
+    assert after > before + 0.05 and abs(int8 - after) < 0.01 and bits < rescored and rescored > after - 0.03
