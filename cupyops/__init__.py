@@ -126,6 +126,7 @@ from ._ops.search.neighbours import (
     koleo_loss_backward,
 )
 from ._ops.search.retrieval import positive_rank, topk_similarity
+from ._ops.search.splade import splade_pool, splade_pool_backward
 from ._ops.training.adamw import adamw_update
 from ._ops.training.ema import ema_update
 from ._ops.training.gather import gather_rows, gather_rows_backward
@@ -274,6 +275,8 @@ __all__ = [
     "softmax_backward",
     "softplus",
     "softplus_backward",
+    "splade_pool",
+    "splade_pool_backward",
     "sqrt",
     "square",
     "subtract",

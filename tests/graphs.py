@@ -5,7 +5,7 @@ import gc
 
 import cupy
 
-SEARCHES = ("topk_similarity", "positive_rank", "maxsim")
+SEARCHES = ("topk_similarity", "positive_rank", "maxsim", "splade_pool")
 OTHERS = ("cross_entropy", "soft_cross_entropy", "nt_xent_softmax", "cross_correlation", "sinkhorn_center")
 
 

@@ -27,7 +27,7 @@ WITHOUT_A_PAPER = (
     "topk_similarity",
     "value_and_grad",
 )
-WITH_A_PAPER = ("_loss", "cross_entropy", "maxsim", "sinkhorn_center", "_norm", "adamw_update")
+WITH_A_PAPER = ("_loss", "cross_entropy", "maxsim", "splade_pool", "sinkhorn_center", "_norm", "adamw_update")
 
 
 def examples(page):

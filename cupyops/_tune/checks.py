@@ -131,6 +131,13 @@ def maxsim(width: int, dtype: DType, tokens: int = 150) -> None:
     _compare("the scores", ops.maxsim(query.on_device, docs.on_device), expected, np.dtype(np.float32))
 
 
+def own_documents(width: int, dtype: DType) -> None:
+    query = Rows((5, 29, width), dtype, 0)
+    docs = Rows((5, 2, 150, width), dtype, 1)
+    expected = np.einsum("asd,aktd->akst", query.exact, docs.exact, optimize=True).max(axis=3).sum(axis=2)
+    _compare("the scores", ops.maxsim(query.on_device, docs.on_device), expected, np.dtype(np.float32))
+
+
 def product(*, captured: bool = False) -> None:
     """Its inner size is long and ragged, which some releases of cuBLAS have cut short."""
     a, b = (Rows((37, 11_528), np.dtype(np.float16), seed) for seed in (0, 1))
@@ -173,6 +180,7 @@ _FUSED = (
     _check(nearest_rows, NARROW, "bfloat16", 2),
     _check(maxsim, NARROW, "bfloat16", tokens=30),
     _check(maxsim, WIDE, "bfloat16"),
+    _check(own_documents, NARROW, "bfloat16"),
 )
 CHECKS = {
     "sm90": _FUSED,
@@ -181,7 +189,7 @@ CHECKS = {
     "cublas": (
         Check("a long product", product),
         _check(clip, WIDE, "bfloat16"),
-        *(_check(each, NARROW, "float32") for each in (clip, search, nearest_rows, maxsim)),
+        *(_check(each, NARROW, "float32") for each in (clip, search, nearest_rows, maxsim, own_documents)),
     ),
     "captured cublas": [Check("a product in a CUDA graph", partial(product, captured=True))],
 }

@@ -35,6 +35,7 @@ from ._losses.vicreg import vicreg_loss
 from ._search.maxsim import maxsim
 from ._search.neighbours import batch_hard_triplet_loss, koleo_loss
 from ._search.retrieval import positive_rank, topk_similarity
+from ._search.splade import splade_pool
 from ._training.ema import ema_update
 from ._training.gather import gather_rows
 from ._training.masks import random_mask, random_token_mask
@@ -85,6 +86,7 @@ __all__ = [
     "soft_cross_entropy",
     "softmax",
     "softplus",
+    "splade_pool",
     "supcon_loss",
     "swiglu",
     "topk_similarity",

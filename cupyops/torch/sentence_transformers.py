@@ -24,7 +24,16 @@ except ModuleNotFoundError as error:
         '    pip install "sentence-transformers[train]==6.*"'
     ) from error
 
-__all__ = ["CachedMultipleNegativesRankingLoss", "MultipleNegativesRankingLoss"]
+from ._search.colbert import colbert_kd_scores, colbert_scores
+from ._search.splade_head import fuse_splade_head
+
+__all__ = [
+    "CachedMultipleNegativesRankingLoss",
+    "MultipleNegativesRankingLoss",
+    "colbert_kd_scores",
+    "colbert_scores",
+    "fuse_splade_head",
+]
 
 
 def _check(loss: Any) -> None:

@@ -29,7 +29,7 @@ struct BlockReader {
     for (int r = 0; r < R; ++r)
       rows[r] = block + min(consumer.layout.row(r), int(shape.rows) - 1) * shape.a_stride;
 
-    SliceCursor<Layout::kColumns, Consumer::kSegmented> cursor(shape);
+    auto cursor = slices_of<Layout::kColumns>(consumer, shape, 0);
     typename Layout::Scores next;
     const auto start_loads = [&](ColumnData& data) {
       // Segments start anywhere. Else only the block's last slice can be ragged.

@@ -129,12 +129,12 @@ struct KLoop {
   template <class Consumer>
   __device__ static void run(const MatmulShape& shape, const T* a, const T* b, Consumer& consumer) {
     using ColumnData = typename Consumer::ColumnData;
-    using Cursor = SliceCursor<kSliceColumns, Consumer::kSegmented>;
+    using Cursor = decltype(slices_of<kSliceColumns>(consumer, shape, 0));
     auto& memory = dynamic_shared<Memory<ColumnData>>();
     // A tile's ColumnData sets out in its first step, and needs `Stages` steps to be sure to land.
     const int depth = max(int(shape.width), Stages * kDepth);
 
-    Cursor ahead(shape);
+    Cursor ahead = slices_of<kSliceColumns>(consumer, shape, 0);
     int k_ahead = 0;
     // Past the last tile it fills in zeros. Without a branch, the compiler can spread it among the products.
     const auto start_fill = [&](Stage& stage) {
@@ -159,7 +159,7 @@ struct KLoop {
 
     int turn = 0;
 #pragma unroll 1
-    for (Cursor cursor(shape); !cursor.done();) {
+    for (Cursor cursor = slices_of<kSliceColumns>(consumer, shape, 0); !cursor.done();) {
       Scores scores[kSlices] = {};
 #pragma unroll 1
       for (int k = 0; k < depth; k += kDepth) {

@@ -4,7 +4,7 @@
 //   ddocs[b, t]  = Σ grad[a, b] query[a, s], over the (a, s) whose w is t
 //
 // Both gather, so they need no float atomics and add in a fixed order. A thread takes N columns of one result
-// row.
+// row. With `Own`, each query meets only its own documents, and the winners are (queries, documents, tokens).
 #include "common/indexing.cuh"
 #include "common/pack.cuh"
 #include "maxsim/winners.cuh"
@@ -22,6 +22,15 @@ struct MaxSimGradientParams {
   Strides<3> source;  // of the other input
   Strides<2> grad;
 };
+
+struct OwnGradientParams : MaxSimGradientParams {
+  Extent docs_per_query;
+  i64 first_doc;     // of this launch, among those of all queries
+  i64 query_stride;  // of the other input
+};
+
+template <bool Own>
+using GradientParams = Choose<Own, OwnGradientParams, MaxSimGradientParams>;
 
 // sums += Σ weight * pack. A term with a null address is left out, whatever its weight.
 template <class X, class C, int N>
@@ -42,9 +51,9 @@ __device__ __forceinline__ void add_weighted(Values<C, N>& sums, const X* const 
 
 // The teams are (splits, rows, packs), and so is `out`. A team's members share the documents of its split.
 // They are spaced, so that adjacent threads read adjacent packs of a winner.
-template <class X, class C, class Out, int N>
+template <class X, class C, class Out, int N, bool Own>
 __global__ void __launch_bounds__(kMaxSimThreads)
-    maxsim_query_gradient(const __grid_constant__ MaxSimGradientParams params, const i32* winners,
+    maxsim_query_gradient(const __grid_constant__ GradientParams<Own> params, const i32* winners,
                           const C* grad, const X* docs, Out* out) {
   const Team team = params.team;
   const Index<3> own = params.teams.unravel(team.number_in_grid());
@@ -54,6 +63,11 @@ __global__ void __launch_bounds__(kMaxSimThreads)
   const i64 begin = split * params.docs_per_split;
   const i64 end = min(begin + params.docs_per_split, params.docs);
   const i64 query = params.query_tokens.quotient(row);
+  const i64 rows_per_doc = Own ? params.query_tokens.size : params.rows;
+  if constexpr (Own) {
+    winners += query * (params.docs - 1) * rows_per_doc;  // `row` adds the rest
+    docs += query * params.query_stride;
+  }
 
   Values<C, N> sums = {};
 #pragma unroll 1
@@ -63,7 +77,7 @@ __global__ void __launch_bounds__(kMaxSimThreads)
 #pragma unroll
     for (int u = 0; u < kLoadsInFlight; ++u) {
       const i64 doc = first + u * team.size();
-      const i32 token = doc < end ? winners[doc * params.rows + row] : kNoToken;
+      const i32 token = doc < end ? winners[doc * rows_per_doc + row] : kNoToken;
       weights[u] = doc < end ? grad[params.grad.offset({query, doc})] : 0;
       addresses[u] = token == kNoToken ? nullptr : docs + params.source.offset({doc, token, column});
     }
@@ -78,9 +92,9 @@ __global__ void __launch_bounds__(kMaxSimThreads)
 // The teams are warps: (documents, tokens, groups of 32 packs). A warp sums the rows that its token won,
 // which lists.cu has listed. It does so in batches, to keep the rounding of a long sum small.
 // Unbounded, the 16-bit variants take 56 registers on sm_90, and a fifth block would not fit.
-template <class X, class C, class Out, int N>
+template <class X, class C, class Out, int N, bool Own>
 __global__ void __launch_bounds__(kMaxSimThreads, sizeof(C) == 4 ? 5 : 4)
-    maxsim_docs_gradient(const __grid_constant__ MaxSimGradientParams params, const i32* lists,
+    maxsim_docs_gradient(const __grid_constant__ GradientParams<Own> params, const i32* lists,
                          const i32* ends, const C* grad, const X* queries, Out* out) {
   constexpr int kBatch = 256;
   const int lane = threadIdx.x % kWarp;
@@ -93,7 +107,14 @@ __global__ void __launch_bounds__(kMaxSimThreads, sizeof(C) == 4 ? 5 : 4)
   const int end = ends[token];
   const bool has_columns = column < params.width;
   lists += doc * params.rows;
-  grad += doc * params.grad.last();
+  if constexpr (Own) {  // the document's lists count the rows of its one query
+    const i64 number = params.first_doc + doc;
+    const i64 query = params.docs_per_query.quotient(number);
+    grad += params.grad.offset({query, number - query * params.docs_per_query.size});
+    queries += query * params.query_stride;
+  } else {
+    grad += doc * params.grad.last();
+  }
   queries += column * params.source.last();
   out += token * params.width + column;
 

@@ -8,8 +8,17 @@
 
 namespace cupyops {
 
+// A Pairing says which rows meet which documents. Here all do, and the results are (documents, rows).
+struct AllPairs {
+  i64 result_stride;  // between two documents' results
+
+  __device__ int first_doc(int) const { return 0; }
+  __device__ bool meets(int, int) const { return true; }
+  __device__ i64 place(int row, int doc) const { return doc * result_stride + row; }
+};
+
 // With `Scaled`, the tokens were staged with row scales. Without `Winners`, only the maxima are wanted.
-template <class Layout, bool Scaled, bool Winners>
+template <class Layout, bool Scaled, bool Winners, class Pairing = AllPairs>
 struct Maxima : Consumer<Layout> {
   using Base = Consumer<Layout>;
   using Base::layout, Base::N, Base::R, typename Base::C, typename Base::Scores;
@@ -20,7 +29,7 @@ struct Maxima : Consumer<Layout> {
   struct Params {
     i64 rows, docs, tokens;
     i64 docs_per_split;
-    i64 result_stride;  // between two documents' results
+    Pairing pairing;
   };
 
   struct alignas(8) ColumnData {
@@ -52,11 +61,16 @@ struct Maxima : Consumer<Layout> {
 
   __device__ int stored() const { return threadIdx.x % Layout::kLanes; }
 
+  // The first document of this block's split.
+  __device__ int first_doc() const {
+    return params.pairing.first_doc(blockIdx.x * Layout::kBlockRows) + blockIdx.y * params.docs_per_split;
+  }
+
   __device__ void start() {
     const int row = min(layout.row(stored()), int(params.rows) - 1);
     row_counts = !row_mask || row_mask[row];
     row_scale = Scaled ? row_scales[row] : 1;
-    doc = blockIdx.y * params.docs_per_split;
+    doc = first_doc();
     token = 0;
     load_flags();
 #pragma unroll
@@ -147,9 +161,9 @@ struct Maxima : Consumer<Layout> {
       best[r] = Best<C>::none();
     }
     const int row = layout.row(stored());
-    if (stored() >= R || row >= int(params.rows)) return;
+    if (stored() >= R || row >= int(params.rows) || !params.pairing.meets(row, ended)) return;
     const bool counts = row_counts && own.token != kNoToken;
-    const i64 place = ended * params.result_stride + row;
+    const i64 place = params.pairing.place(row, ended);
     if (maxima) maxima[place] = counts ? own.product * row_scale : 0;
     if constexpr (Winners) winners[place] = counts ? own.token : kNoToken;
   }

@@ -8,6 +8,7 @@ import torch
 import cupyops as ops
 from cupyops._runtime import tuning
 from tests import accuracy
+from tests.selection import ESSENTIAL, full
 from tests.support import bfloat16, float16, float32, float64, host, laid_out, rounded, widened
 from tests.table.maxsim import OPS, maxsim
 
@@ -26,12 +27,34 @@ WAYS = [
     pytest.param("blocks", float64, "highest", marks=pytest.mark.full),
 ]
 each_way = pytest.mark.parametrize(("path", "dtype", "precision"), WAYS, ids=str)
+# The same with Hopper's loops, and fewer in the usual run.
+HOPPER = pytest.mark.full, pytest.mark.sm90
+each_way_and_sm90 = pytest.mark.parametrize(
+    ("path", "dtype", "precision"),
+    [
+        ("tiles", bfloat16, "highest"),
+        ("blocks", float32, "highest"),
+        ("wide_tiles", bfloat16, "highest"),
+        pytest.param("tiles", float32, "high", marks=ESSENTIAL),
+        full("tiles", float16, "highest"),
+        full("wide_tiles", float32, "high"),
+        full("blocks", bfloat16, "highest"),
+        full("blocks", float32, "high"),
+        full("blocks", float64, "highest"),
+        pytest.param("sm90", bfloat16, "highest", marks=pytest.mark.sm90),
+        pytest.param("sm90", float32, "high", marks=HOPPER),
+        pytest.param("wide_sm90", bfloat16, "highest", marks=HOPPER),
+    ],
+    ids=str,
+)
 
 
 PATHS = {
     "tiles": {"mainloop": ""},
     "wide_tiles": {"mainloop": "", "max_resident_width": 0, "candidate": 0},  # the K loop's largest tile
     "blocks": {"mainloop": "cublas"},
+    "sm90": {"mainloop": "sm90"},
+    "wide_sm90": {"mainloop": "sm90", "max_resident_width": 0, "candidate": 0},
 }
 
 
@@ -40,7 +63,7 @@ def on(path, **more):
 
 
 def make(queries, docs, width, dtype, masked=True):
-    """`queries` and `docs` are (texts, tokens)."""
+    """`queries` and `docs` are (texts, tokens). Each query's own `docs` are (queries, texts, tokens)."""
     rng = np.random.default_rng(0)
     inputs = {
         "query": rounded(rng.normal(size=(*queries, width)), dtype),
@@ -59,6 +82,10 @@ def run(inputs, grad=1.0, layout="dense", **options):
     return [host(x) for x in (scores, *gradients)]
 
 
+def bits(results):
+    return [x.tobytes() for x in results]
+
+
 def to_11_bits(x):
     """float16's significand without its limited range."""
     fraction, exponent = np.frexp(x)
@@ -68,7 +95,9 @@ def to_11_bits(x):
 def verify(inputs, layout="dense", precision="highest"):
     """With "high", the scores and the winners are those of the rounded tokens, and the gradients are sums of
     the tokens as given."""
-    grad = np.random.default_rng(1).normal(size=(len(inputs["query"]), len(inputs["docs"]))).astype(float32)
+    grad = (
+        np.random.default_rng(1).normal(size=(len(inputs["query"]), inputs["docs"].shape[-3])).astype(float32)
+    )
     scores, *gradients = results = run(inputs, grad, layout, precision=precision)
     assert [x.dtype for x in gradients] == [inputs["query"].dtype, inputs["docs"].dtype]
 

@@ -9,7 +9,7 @@ import pytest
 import cupyops as ops
 import cupysim
 from tests import accuracy
-from tests.maxsim.cases import FORWARD, each_way, make, on, run, verify
+from tests.maxsim.cases import FORWARD, bits, each_way, make, on, run, verify
 from tests.support import (
     FLOATS,
     INTEGERS,
@@ -24,10 +24,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.each_mainloop
-
-
-def bits(results):
-    return [x.tobytes() for x in results]
 
 
 @each_way
@@ -265,7 +261,15 @@ def zeros(*shape, dtype=float32):
         (
             lambda: {"docs": zeros(1, 4, 9, 8)},
             ValueError,
-            r"docs must have shape \(documents, tokens, width\)",
+            r"docs must have shape \(documents, tokens, width\), or \(3, documents, tokens, width\)",
+        ),
+        (lambda: {"docs": zeros(9, 8)}, ValueError, "docs must have shape"),
+        (lambda: {"docs": zeros(3, 1, 4, 9, 8)}, ValueError, "docs must have shape"),
+        (lambda: {"docs": zeros(3, 4, 9, 7)}, ValueError, "docs must have width 8 like query, got 7"),
+        (
+            lambda: {"docs": zeros(3, 4, 9, 8), "doc_mask": zeros(4, 9, dtype=bool)},
+            ValueError,
+            r"doc_mask must have shape \(3, 4, 9\)",
         ),
         (lambda: {"docs": zeros(4, 9, 7)}, ValueError, "docs must have width 8 like query, got 7"),
         (lambda: {"doc_mask": zeros(9, 4, dtype=bool)}, ValueError, r"doc_mask must have shape \(4, 9\)"),

@@ -7,7 +7,7 @@ from sentence_transformers.sentence_transformer import losses, modules
 from cupyops.torch import sentence_transformers as ours
 from tests.peers.comparison import DEVICE, ROWS, WIDTH, normal
 
-NAMES = ours.__all__
+NAMES = [name for name in ours.__all__ if name.endswith("RankingLoss")]
 TO_DOC = ("query_to_doc",)
 DIRECTIONS = {
     "query_to_doc": {},

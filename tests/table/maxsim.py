@@ -1,4 +1,4 @@
-"""maxsim. The reference builds the whole (A, B, S, T) array."""
+"""maxsim and splade_pool. The references build the whole array of products."""
 
 import numpy as np
 import torch
@@ -7,11 +7,15 @@ import cupyops as ops
 from tests import accuracy
 from tests.table.record import Op, by_torch, loss_type, normal, with_backward
 
-DOCS, QUERY_TOKENS, DOC_TOKENS = 8, 9, 11
+DOCS, QUERY_TOKENS, DOC_TOKENS, WORDS = 8, 9, 11, 13
 
 
 def maxsim(query, docs, query_mask=None, doc_mask=None, chosen_by=None):
     """`chosen_by` is another query and docs, whose products pick the winners."""
+    if docs.ndim == 4:
+        return torch.cat(
+            [_of_one_query(a, query, docs, query_mask, doc_mask, chosen_by) for a in range(len(query))]
+        )
     if query_mask is None:
         query_mask = torch.ones(query.shape[:2], dtype=torch.bool)
     if doc_mask is None:
@@ -24,6 +28,28 @@ def maxsim(query, docs, query_mask=None, doc_mask=None, chosen_by=None):
     a, b, s = torch.nonzero(query_mask[:, None] & doc_mask.any(1)[:, None], as_tuple=True)
     terms = (query[a, s] * docs[b, winners[a, b, s]]).sum(1)
     return query.new_zeros(len(query), len(docs)).index_put((a, b), terms, accumulate=True)
+
+
+def _of_one_query(a, query, docs, query_mask, doc_mask, chosen_by):
+    query_mask = None if query_mask is None else query_mask[a, None]
+    doc_mask = None if doc_mask is None else doc_mask[a]
+    chosen_by = chosen_by and (chosen_by[0][a, None], chosen_by[1][a])
+    return maxsim(query[a, None], docs[a], query_mask, doc_mask, chosen_by)
+
+
+def splade_pool(hidden, weight, bias=None, mask=None):
+    """As the paper has it: the activation of every logit, and then the maximum."""
+    activations = torch.nn.functional.linear(hidden, weight, bias).relu().log1p()
+    if mask is not None:
+        activations = activations.masked_fill(mask[..., None] == 0, 0)
+    return activations.max(1).values
+
+
+def check_pooled(got, expected, hidden, weight, bias=0.0, mask=None):
+    """A logit is a sum, and log1p does not widen its error."""
+    products = accuracy.magnitude(hidden) @ accuracy.magnitude(weight).T
+    accuracy.summed(got, expected, products.max(1, initial=0) + accuracy.magnitude(bias))
+    accuracy.normwise(got, expected)
 
 
 def check_scores(got, expected, query, docs, *masks):
@@ -55,4 +81,26 @@ OPS = with_backward(
     maxsim,
     lambda rng, shape: normal(rng, (shape[0], DOCS)),
     2,
+)
+
+HEAD = {
+    "hidden": lambda rng, shape: normal(rng, (shape[0], DOC_TOKENS, shape[1])),
+    "weight": lambda rng, shape: normal(rng, (WORDS, shape[1])) / max(shape[1], 1) ** 0.5,
+    "bias": lambda rng, shape: normal(rng, WORDS) - 1,  # which shuts about half of the words
+    "mask": lambda rng, shape: (rng.random((shape[0], DOC_TOKENS)) < 0.7).astype(np.int64),
+}
+
+OPS += with_backward(
+    Op(
+        ops.splade_pool,
+        HEAD,
+        by_torch(splade_pool),
+        check=check_pooled,
+        check_inputs=True,
+        result_type=loss_type,
+    ),
+    ops.splade_pool_backward,
+    splade_pool,
+    lambda rng, shape: normal(rng, (shape[0], WORDS)),
+    3,
 )

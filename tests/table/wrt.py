@@ -14,6 +14,7 @@ WRT = {
     ops.dino_loss: (("student",), ()),
     ops.barlow_twins_loss: (("z1", "z2"), ()),
     ops.maxsim: (("query", "docs"), ()),
+    ops.splade_pool: (("hidden", "weight", "bias"), ()),
     ops.vicreg_loss: (("z1", "z2"), ()),
     ops.sigreg_loss: (("z",), ()),
     **{each.function: (each.gradients, each.on_request) for each in LOSSES},

@@ -27,6 +27,7 @@ SLOW_CYCLES = 400_000_000  # about a fifth of a second
 FUSED_IF_HIGH = {
     *(loss.__name__ for loss in FORMULAS),
     *("maxsim", "topk_similarity", "positive_rank", "batch_hard_triplet_loss", "koleo_loss"),
+    "splade_pool",
 }
 
 

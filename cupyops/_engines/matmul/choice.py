@@ -8,8 +8,8 @@ from ..._runtime.layout import ceil_div, round_up
 from ..._runtime.profile import Timing
 from ..._runtime.splitting import filled_share, quickest_splits
 from ..._runtime.tuning import TUNING
-from .config import DEPTH, GROUP_WARPS, Config, Pass
-from .tiles import block_reader, sm80_tiles, sm90_tiles
+from .config import DEPTH, GROUP_WARPS, Config, Kind, Pass
+from .tiles import OWN_ROWS, block_reader, sm80_tiles, sm90_tiles
 
 MAINLOOPS = {"sm90": "9.0", "sm80": "8.0", "cublas": ""}  # each with the capability that it needs
 SIMILAR_SIZES = 2  # the greatest ratio of two sizes for which one timing holds
@@ -72,6 +72,8 @@ def candidates(of: Pass, card: Hardware) -> list[Config]:
     found = sm90_tiles(of, card, width) if "sm90" in mainloops and of.rows and of.columns and of.width else []
     if "sm80" in mainloops or not found:
         found += sm80_tiles(of, card, width)
+    if of.kind is Kind.MAXSIM_OWN:
+        found = [each for each in found if each.rows == OWN_ROWS]
     return [each for each in found if each.tile not in TUNING.refused] or found
 
 

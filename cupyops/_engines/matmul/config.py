@@ -30,6 +30,7 @@ class Kind(Enum):
     HARDEST = auto()
     MAXSIM = auto()
     MAXSIM_SHORT = auto()  # for documents that would leave much of a wider tile empty
+    MAXSIM_OWN = auto()  # each query meets only its own documents
 
 
 class Pass(NamedTuple):

@@ -19,7 +19,10 @@ _RESIDENT = {
     Kind.HARDEST: ((2, 64, True), (2, 64, False), (1, 32, True)),
     Kind.MAXSIM: ((2, 64, True), (2, 64, True), (1, 32, True)),
     Kind.MAXSIM_SHORT: ((2, 32, True), (2, 32, True), (1, 32, True)),
+    Kind.MAXSIM_OWN: ((1, 64, True), (1, 64, True), (1, 32, True)),
 }
+# A tile's rows all meet the documents of each query among them, so MAXSIM_OWN takes no taller tile than this.
+OWN_ROWS = 64
 
 # The K loop's tiles, best first. 256 × 128 reads a quarter less from L2 than 128 × 128. Two stages fit cards
 # with 100 KB of shared memory, and 64 × 64 spreads a small product over more multiprocessors.
@@ -51,6 +54,7 @@ _SM90_RESIDENT = {
     Kind.HARDEST: _SM90_SLICED[1:],
     Kind.MAXSIM: _SM90_SLICED,
     Kind.MAXSIM_SHORT: ((3, 128, 32), (2, 128, 32), (1, 64, 32)),
+    Kind.MAXSIM_OWN: _SM90_SLICED,
 }
 # 128 × 256 reads a quarter less from L2 than 128 × 128, and a sixth less from shared memory.
 _SM90_K_LOOP = ((2, 256, SLICE), (2, 128, SLICE), (1, 64, SLICE))

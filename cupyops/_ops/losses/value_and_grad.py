@@ -18,7 +18,8 @@ def value_and_grad(
     """Turns a loss into a function that returns its value and gradients, with one forward pass.
 
     Args:
-        loss: a loss of `cupyops`, or `cosine_similarity` or `maxsim`. For tensors, use autograd instead.
+        loss: a loss of `cupyops`, or `cosine_similarity`, `maxsim` or `splade_pool`. For tensors, use
+            autograd instead.
         wrt: the name, or the names, of the arguments whose gradients are wanted. By default they are those
             of the loss's `_backward`. A loss over all pairs also has gradients for its `temperature`,
             `logit_scale`, `logit_bias` and `negatives`.
@@ -61,7 +62,9 @@ def value_and_grad(
         except TypeError as error:
             raise TypeError(f"{op.name}: {error}") from None
         bound.apply_defaults()
-        value, *results = op.on_arrays(op.name, tuple(bound.arguments.values()), task, grad)
+        named = bound.arguments
+        given = task if wrt is not None else Task(wrt=tuple(x for x in gradients if named[x] is not None))
+        value, *results = op.on_arrays(op.name, tuple(named.values()), given, grad)
         return value, tuple(results)
 
     loss_with_gradients.__signature__ = signature.replace(return_annotation=signature.empty)  # type: ignore[attr-defined]

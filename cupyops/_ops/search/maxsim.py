@@ -5,7 +5,8 @@ from typing import Annotated, TypeAlias
 import cupy
 
 from ..._engines.map import record_assign, record_copy
-from ..._engines.maxsim import backward, forward
+from ..._engines.maxsim import backward, forward, own_docs
+from ..._engines.maxsim.texts import Texts
 from ..._engines.maxsim.winners import MAX_TOKENS, NO_TOKEN, TOKEN_TYPE
 from ..._op.arguments import Precision, Rule
 from ..._op.declaration import Arguments, Op, Request, Spec
@@ -25,28 +26,31 @@ class _MaxSim(Op):
     saved_arrays = 1
 
     def check(self, call: Call, args: Arguments) -> None:
-        for name, axis, mask_name in (("query", "queries", "query_mask"), ("docs", "documents", "doc_mask")):
-            x = getattr(args, name)
-            mask = getattr(args, mask_name)
-            if x.ndim != 3:
-                raise ValueError(call.message(name, f"have shape ({axis}, tokens, width)", x.shape))
-            if mask is not None:
-                call.shape(mask_name, mask.shape, x.shape[:2], f"the tokens of {name}")
+        if args.query.ndim != 3:
+            raise ValueError(call.message("query", "have shape (queries, tokens, width)", args.query.shape))
         queries, query_tokens, width = args.query.shape
         docs = args.docs.shape
-        if docs[2] != width:
-            raise ValueError(call.message("docs", f"have width {width} like query", docs[2]))
+        if docs[:-3] not in ((), (queries,)) or len(docs) < 3:
+            needed = f"have shape (documents, tokens, width), or ({queries}, documents, tokens, width)"
+            raise ValueError(call.message("docs", f"{needed} with each query's own", docs))
+        for name, mask_name in (("query", "query_mask"), ("docs", "doc_mask")):
+            if (mask := getattr(args, mask_name)) is not None:
+                call.shape(mask_name, mask.shape, getattr(args, name).shape[:-1], f"the tokens of {name}")
+        if docs[-1] != width:
+            raise ValueError(call.message("docs", f"have width {width} like query", docs[-1]))
         if queries * query_tokens > MAX_TOKENS:
             raise ValueError(call.message("query", "have at most 2^30 tokens in all", args.query.shape))
-        if max(docs[1:]) > MAX_TOKENS:
+        if max(docs[-2:]) > MAX_TOKENS:
             raise ValueError(call.message("docs", "have a length and a width of at most 2^30", docs))
 
     def result(self, args: Arguments) -> Spec:
         dtype = compute_type(promote([args.query.dtype, args.docs.dtype]))
-        return Spec((*args.query.shape[:1], *args.docs.shape[:1]), dtype)
+        return Spec((*args.query.shape[:1], *args.docs.shape[-3:-2]), dtype)
 
     def state(self, args: Arguments) -> list[Spec]:
         """For each document and query token, the document's token that won."""
+        if len(args.docs.shape) == 4:
+            return [Spec((*args.docs.shape[:2], *args.query.shape[1:2]), TOKEN_TYPE)]
         return [Spec((*args.docs.shape[:1], *args.query.shape[:2]), TOKEN_TYPE)]
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
@@ -59,10 +63,11 @@ class _MaxSim(Op):
                 record_assign(plan, winners, NO_TOKEN)
             return
         if not request.resumed:
-            query = forward.Texts(args.query, args.query_mask)
-            docs = forward.Texts(args.docs, args.doc_mask)
+            query = Texts(args.query, args.query_mask)
+            docs = Texts(args.docs, args.doc_mask)
             kept = winners if request.differentiated else None
-            forward.record(plan, query, docs, args.precision, request.value, kept)
+            record = own_docs.record if args.docs.ndim == 4 else forward.record
+            record(plan, query, docs, args.precision, request.value, kept)
         if not request.gradients:
             return
 
@@ -92,9 +97,9 @@ def maxsim(
 
     Args:
         query: (A, S, D) token embeddings, used as given. For cosines, `normalize` both inputs first.
-        docs: (B, T, D) token embeddings.
+        docs: (B, T, D) token embeddings. With (A, B, T, D), each query meets only its own B documents.
         query_mask: (A, S), bool or integers. A token counts where it is not 0; by default all do.
-        doc_mask: (B, T), likewise. A document in which no token counts scores 0.
+        doc_mask: (B, T) or (A, B, T), likewise. A document in which no token counts scores 0.
         precision: "high" rounds float32 tokens to float16 for their products alone. So does "auto" where TF32
             is allowed, and on tensors under autocast.
 
