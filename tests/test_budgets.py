@@ -84,3 +84,4 @@ def test_maxsim(path, dtype, seed):
         maxsim_docs_per_thread=(1, 16),
     ):
         maxsim.verify(maxsim.make(queries, docs, 72, dtype))
+        maxsim.verify(maxsim.make(queries, (queries[0], docs[0] // 4, docs[1]), 72, dtype))

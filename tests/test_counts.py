@@ -72,6 +72,19 @@ def test_maxsim_holds_the_winners_and_no_products(library, times):
     assert count(library, "maxsim", bfloat16, shapes, tuple(shapes)).extra <= winners + 72 * MIB
 
 
+def test_splade_pool_holds_no_logits(library, times):
+    shapes = {"hidden": (64 * times, 256, 768), "weight": (30522, 768)}
+    results = 4 * 64 * times * 30522
+    assert count(library, "splade_pool", bfloat16, shapes, tuple(shapes)).extra <= 6 * results + MIB
+
+
+def test_own_documents_hold_the_winners_and_no_products(library, times):
+    shapes = {"query": (128 * times, 32, 128), "docs": (128 * times, 32, 180, 128)}
+    per_document = 4 * (2 * 32 + 180 + 2)  # winners, their lists, the lists' ends, a score and its gradient
+    extra = count(library, "maxsim", bfloat16, shapes, tuple(shapes)).extra
+    assert extra <= per_document * 128 * times * 32 + MIB
+
+
 @pytest.mark.parametrize("name", ["cross_entropy", "soft_cross_entropy", "dino_loss"])
 def test_a_cross_entropy_needs_no_temporary_of_its_logits_size(name, library, times):
     rows = 128 * times

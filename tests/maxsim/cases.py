@@ -8,7 +8,6 @@ import torch
 import cupyops as ops
 from cupyops._runtime import tuning
 from tests import accuracy
-from tests.selection import ESSENTIAL, full
 from tests.support import bfloat16, float16, float32, float64, host, laid_out, rounded, widened
 from tests.table.maxsim import OPS, maxsim
 
@@ -27,34 +26,12 @@ WAYS = [
     pytest.param("blocks", float64, "highest", marks=pytest.mark.full),
 ]
 each_way = pytest.mark.parametrize(("path", "dtype", "precision"), WAYS, ids=str)
-# The same with Hopper's loops, and fewer in the usual run.
-HOPPER = pytest.mark.full, pytest.mark.sm90
-each_way_and_sm90 = pytest.mark.parametrize(
-    ("path", "dtype", "precision"),
-    [
-        ("tiles", bfloat16, "highest"),
-        ("blocks", float32, "highest"),
-        ("wide_tiles", bfloat16, "highest"),
-        pytest.param("tiles", float32, "high", marks=ESSENTIAL),
-        full("tiles", float16, "highest"),
-        full("wide_tiles", float32, "high"),
-        full("blocks", bfloat16, "highest"),
-        full("blocks", float32, "high"),
-        full("blocks", float64, "highest"),
-        pytest.param("sm90", bfloat16, "highest", marks=pytest.mark.sm90),
-        pytest.param("sm90", float32, "high", marks=HOPPER),
-        pytest.param("wide_sm90", bfloat16, "highest", marks=HOPPER),
-    ],
-    ids=str,
-)
 
 
 PATHS = {
     "tiles": {"mainloop": ""},
     "wide_tiles": {"mainloop": "", "max_resident_width": 0, "candidate": 0},  # the K loop's largest tile
     "blocks": {"mainloop": "cublas"},
-    "sm90": {"mainloop": "sm90"},
-    "wide_sm90": {"mainloop": "sm90", "max_resident_width": 0, "candidate": 0},
 }
 
 
@@ -95,9 +72,8 @@ def to_11_bits(x):
 def verify(inputs, layout="dense", precision="highest"):
     """With "high", the scores and the winners are those of the rounded tokens, and the gradients are sums of
     the tokens as given."""
-    grad = (
-        np.random.default_rng(1).normal(size=(len(inputs["query"]), inputs["docs"].shape[-3])).astype(float32)
-    )
+    shape = len(inputs["query"]), inputs["docs"].shape[-3]
+    grad = np.random.default_rng(1).normal(size=shape).astype(float32)
     scores, *gradients = results = run(inputs, grad, layout, precision=precision)
     assert [x.dtype for x in gradients] == [inputs["query"].dtype, inputs["docs"].dtype]
 

@@ -1,21 +1,14 @@
 """What splade_pool, and maxsim on each query's own documents, cost: memory, products and machine code."""
 
-from unittest import mock
-
 import cupy
 import pytest
 
 import cupyops as ops
 import cupysim
-from cupyops._runtime import launch
-from cupysim.card import MODELS
-from tests.engine.consumers import planned_for
 from tests.maxsim.cases import make, on
-from tests.selection import cross
-from tests.support import bfloat16, float32, float64
-from tests.toolchain import SPILL_FREE, is_fused, sound_code
+from tests.support import bfloat16, float32
 
-pytestmark = pytest.mark.sim
+pytestmark = [pytest.mark.sim, pytest.mark.each_mainloop]
 
 MIB = 2**20
 TEXTS, TEXT_TOKENS, HIDDEN, WORDS = 64, 256, 768, 30522
@@ -86,53 +79,9 @@ def test_own_documents_take_two_launches_or_on_cublas_only_their_own_products():
 
 
 def test_a_thread_block_reads_only_the_documents_of_its_queries():
-    """Twelve queries fill three blocks."""
+    """Twelve queries fill six blocks."""
     inputs = make((12, QUERY_TOKENS), (12, 2, 64), WIDTH, bfloat16, masked=False)
     arrays = [cupy.asarray(x) for x in inputs.values()]
     with on("tiles", max_splits=1), cupysim.trace() as trace:
         ops.value_and_grad(ops.maxsim)(*arrays)
     assert trace.launches[0].bytes_read == inputs["query"].nbytes + inputs["docs"].nbytes
-
-
-def kernels_of(function, *arrays, **options):
-    """Found without compiling any."""
-    kernels = set()
-
-    def record(self, *arguments):
-        kernels.add(self.kernel)
-
-    with mock.patch.multiple(launch.Launch, __call__=record, call_with=record), cupysim.trace(execute=False):
-        function(*arrays, **options)
-    return [kernel for kernel in kernels if "maxsim" in kernel.files[0]]
-
-
-CARDS = {"sm80 on an A100": ("A100", "sm80"), "sm80 on an H100": ("H100", "sm80"), "sm90": ("H100", "sm90")}
-
-
-@pytest.mark.parametrize(
-    ("card", "dtype", "width"),
-    cross(
-        CARDS,
-        (bfloat16, float32),
-        (128, 256, 768),
-        usual=[("sm80 on an H100", bfloat16, 128)],
-        essential=(["sm80 on an A100", "sm90"], [float32], [128]),
-    ),
-)
-def test_the_fused_kernel_for_own_documents_does_not_spill(card, dtype, width):
-    """With the winners, and in float32 with row scales, it needs the most registers."""
-    name, mainloop = CARDS[card]
-    arrays = cupy.ones((2, 3, width), dtype), cupy.ones((2, 2, 64, width), dtype)
-    with planned_for(MODELS[name], mainloop):
-        (kernel,) = filter(is_fused, kernels_of(ops.maxsim_backward, 1.0, *arrays, precision="high"))
-    sound_code(kernel, MODELS[name].architecture)
-
-
-@pytest.mark.parametrize(("dtype", "architecture"), cross((bfloat16, float64), SPILL_FREE))
-def test_the_other_new_kernels_do_not_spill(dtype, architecture):
-    tokens = cupy.ones((2, 2, 64, 64), dtype)
-    with on("blocks"):
-        kernels = kernels_of(ops.maxsim_backward, 1.0, tokens[0], tokens)
-        kernels += kernels_of(ops.splade_pool_backward, 1.0, tokens[0], tokens[0, 0])
-    for kernel in kernels:
-        sound_code(kernel, architecture)

@@ -10,15 +10,17 @@ import cupyops.torch as layer
 import cupysim
 from tests import accuracy
 from tests.graphs import captured, no_collection
-from tests.maxsim.cases import bits, each_way_and_sm90, make, on, run, verify
+from tests.maxsim.cases import bits, each_way, make, on, run, verify
 from tests.maxsim.test_torch import both_passes
 from tests.selection import INDUCTOR
 from tests.support import LAYOUTS, bfloat16, float32, host
 
+pytestmark = pytest.mark.each_mainloop
+
 both_paths = pytest.mark.parametrize(("path", "dtype"), [("tiles", bfloat16), ("blocks", float32)], ids=str)
 
 
-@each_way_and_sm90
+@each_way
 def test_queries_that_share_a_thread_block_or_span_several(path, dtype, precision):
     with on(path):
         for queries, query_tokens, docs, tokens in [(7, 43, 3, 50), (70, 1, 2, 64), (2, 150, 1, 115)]:

@@ -9,12 +9,14 @@ import cupyops as ops
 import cupyops.torch as layer
 import cupysim
 from tests import accuracy
-from tests.maxsim.cases import bits, each_way_and_sm90, on, to_11_bits
+from tests.maxsim.cases import bits, each_way, on, to_11_bits
 from tests.maxsim.test_values import zeros
 from tests.selection import INDUCTOR
 from tests.support import LAYOUTS, bfloat16, float32, float64, host, laid_out, rounded, widened
-from tests.table.maxsim import check_pooled, splade_pool
+from tests.table.maxsim import check_pooled
 from tests.torch_layer.tensors import DEVICE, array, tensor
+
+pytestmark = pytest.mark.each_mainloop
 
 LEARNT = ("hidden", "weight", "bias")
 
@@ -41,9 +43,8 @@ def run(inputs, grad=1.0, layout="dense", **options):
 
 def verify(inputs, layout="dense", precision="highest"):
     """With "high", the logits are those of the rounded rows, and the gradients sums of the rows as given."""
-    grad = (
-        np.random.default_rng(1).normal(size=(len(inputs["hidden"]), len(inputs["weight"]))).astype(float32)
-    )
+    shape = len(inputs["hidden"]), len(inputs["weight"])
+    grad = np.random.default_rng(1).normal(size=shape).astype(float32)
     values, *gradients = results = run(inputs, grad, layout, precision=precision)
     names = [name for name in LEARNT if name in inputs]
     assert [x.dtype for x in gradients] == [inputs[name].dtype for name in names]
@@ -52,7 +53,9 @@ def verify(inputs, layout="dense", precision="highest"):
     multiplied = exact | {name: to_11_bits(exact[name]) for name in LEARNT[:2] if precision == "high"}
     tensors = {name: torch.tensor(x) for name, x in multiplied.items()}
     logits = torch.nn.functional.linear(*(tensors[name] for name in names)).requires_grad_()
-    expected = splade_pool(logits, torch.eye(logits.shape[2], dtype=torch.float64), mask=tensors.get("mask"))
+    # As the paper has it: the activation of every logit, and then the maximum.
+    counts = tensors["mask"][..., None] if "mask" in tensors else 1
+    expected = (logits.relu().log1p() * counts).max(1).values
     check_pooled(values, expected.detach().numpy(), **multiplied)
     dlogits = torch.autograd.grad(expected, logits, torch.tensor(widened(grad)))[0].numpy()
     references = dlogits @ exact["weight"], np.tensordot(dlogits, exact["hidden"], ((0, 1), (0, 1)))
@@ -61,7 +64,7 @@ def verify(inputs, layout="dense", precision="highest"):
     return results
 
 
-@each_way_and_sm90
+@each_way
 def test_sizes_around_tiles_and_warps(path, dtype, precision):
     with on(path):
         verify(make(3, 50, 300, 128, dtype), precision=precision)
@@ -92,13 +95,11 @@ def test_padding_is_never_seen_and_a_text_without_tokens_does_not_get_the_bias()
     inputs["bias"] = np.abs(inputs["bias"])
     inputs["mask"][1] = False
     inputs["mask"][2, :40] = False
-    values, dhidden, *_ = clean = verify(inputs)
+    values, dhidden, *_ = verify(inputs)
     assert not values[1].any() and values[::2].all() and not dhidden[~inputs["mask"]].any()
+    clean = bits(run(inputs))
     inputs["hidden"][~inputs["mask"]] = np.nan
-    assert bits(run(inputs)) == bits(run(inputs | {"hidden": np.nan_to_num(inputs["hidden"])}))
-    assert bits([host(ops.splade_pool(**{name: cupy.asarray(x) for name, x in inputs.items()}))]) == bits(
-        clean[:1]
-    )
+    assert bits(run(inputs)) == clean
 
 
 def test_a_tie_goes_to_the_first_token_that_counts():

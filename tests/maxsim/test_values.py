@@ -144,6 +144,8 @@ def test_padding_is_never_seen(path, dtype, precision):
 def test_a_tie_goes_to_the_first_token_that_counts(path, dtype, precision):
     """In document b, the tokens from b on are all equal, and those before it are masked."""
     inputs = make((2, 3), (70, 130), 128, dtype, masked=False)
+    # Products of integers are exact, in whatever order cuBLAS adds them.
+    inputs = {name: rounded(np.round(4 * widened(x)), dtype) for name, x in inputs.items()}
     inputs["docs"][:] = inputs["docs"][0, 0]
     inputs["doc_mask"] = np.arange(130) >= np.arange(70)[:, None]
     with on(path):

@@ -79,6 +79,13 @@ def test_an_empty_document_has_the_peers_score_and_no_gradient(name, length_norm
 
 
 @each_scorer
+def test_documents_of_no_length_have_the_peers_score(name):
+    queries, documents, *_ = tokens()
+    own, theirs = (getattr(each, name)(queries, documents[:, :, :0]) for each in (ours, scoring))
+    assert torch.equal(own, theirs) and (own == -1e9).all()
+
+
+@each_scorer
 def test_lists_and_compiled_calls_give_the_same_bits(name):
     function = getattr(ours, name)
     expected = scored(function, *tokens())
@@ -108,6 +115,29 @@ def test_a_scorer_names_bad_input(name):
         function([queries[0], queries[1, :2]], documents)
     with pytest.raises(TypeError, match=f"{name}: queries_embeddings must be a torch.Tensor"):
         function(queries.cpu().numpy(), documents)
+    with pytest.raises(TypeError, match=f"{name}: documents_embeddings must be a float type"):
+        function(queries, documents.long())
+    with pytest.raises(ValueError, match=f"{name}: documents_embeddings must have width {WIDTH} like"):
+        function(queries, documents[..., 1:])
+
+
+def test_distillation_needs_a_group_for_each_query():
+    queries, documents, *_ = tokens()
+    with pytest.raises(ValueError, match="documents_embeddings must have a group for each of the 3 queries"):
+        ours.colbert_kd_scores(queries, documents[:2])
+
+
+@each_scorer
+def test_the_listed_differences_on_padding(name):
+    own, theirs = (getattr(each, name) for each in (ours, scoring))
+    queries, documents, queries_mask, documents_mask = tokens()
+    expected = own(queries, documents, queries_mask, documents_mask)
+
+    spoilt = queries.masked_fill(~queries_mask[..., None], torch.nan), documents, queries_mask, documents_mask
+    assert torch.equal(own(*spoilt), expected) and theirs(*spoilt).isnan().any()
+
+    halved = queries, documents, 0.5 * queries_mask, documents_mask
+    assert torch.equal(own(*halved), expected) and error(2 * theirs(*halved), expected) < FLOAT32
 
 
 @pytest.mark.parametrize(
@@ -205,6 +235,21 @@ def test_under_autocast_the_embeddings_are_float32(bert):
     assert error(own, theirs) < BOUNDS["bfloat16"]
 
 
+def test_a_bfloat16_model_gives_bfloat16_but_under_autocast(bert):
+    own, theirs = (each.bfloat16() for each in encoders(plain(bert)))
+    got, expected = (embedded(each)[0]["embeddings"] for each in (own, theirs))
+    assert got.dtype == expected.dtype == torch.bfloat16
+    assert error(got, expected) < BOUNDS["bfloat16"]
+    assert embedded(own, autocast=True)[0]["embeddings"].dtype == torch.float32
+
+
+@pytest.mark.full
+def test_a_fused_encoder_compiles(bert):
+    own, theirs = encoders(plain(bert))
+    own.compile(backend="aot_eager")
+    assert_agree(embedded(own)[0], embedded(theirs)[0])
+
+
 def test_copies_are_fused_and_have_their_own_parameters(bert):
     own, theirs = encoders(plain(bert))
     copies = [copy.deepcopy(ours.fuse_splade_head(own)), pickle.loads(pickle.dumps(own))]
@@ -239,10 +284,11 @@ def test_a_new_output_embedding_takes_the_peers_code(bert):
     assert_agree(embedded(own)[0], embedded(theirs)[0], 0)
 
 
-def test_a_fused_encoder_in_the_trainer(bert, tmp_path):
+@pytest.mark.parametrize("kind", [sparse_losses.SpladeLoss, sparse_losses.CachedSpladeLoss])
+def test_a_fused_encoder_in_the_trainer(kind, bert, tmp_path):
     def train(model):
         ranking = sparse_losses.SparseMultipleNegativesRankingLoss(model)
-        loss = sparse_losses.SpladeLoss(model, ranking, 0.1, 0.1)
+        loss = kind(model, ranking, 0.1, 0.1)
         return trained(peer.SparseEncoderTrainer, peer.SparseEncoderTrainingArguments, model, loss, tmp_path)
 
     assert_agree(*map(train, encoders(plain(bert))))

@@ -38,11 +38,16 @@ def _of_one_query(a, query, docs, query_mask, doc_mask, chosen_by):
 
 
 def splade_pool(hidden, weight, bias=None, mask=None):
-    """As the paper has it: the activation of every logit, and then the maximum."""
-    activations = torch.nn.functional.linear(hidden, weight, bias).relu().log1p()
-    if mask is not None:
-        activations = activations.masked_fill(mask[..., None] == 0, 0)
-    return activations.max(1).values
+    """Only the winners of the words above 0 are multiplied again, so a NaN elsewhere reaches no gradient."""
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    with torch.no_grad():
+        products = hidden @ weight.T
+        if mask is not None:
+            products = products.masked_fill(mask[..., None] == 0, -torch.inf)
+        best, winners = products.max(1)
+    b, v = torch.nonzero(~(best + bias <= 0), as_tuple=True)
+    logits = (hidden[b, winners[b, v]] * weight[v]).sum(1) + bias[v]
+    return torch.zeros_like(best).index_put((b, v), logits.log1p())
 
 
 def check_pooled(got, expected, hidden, weight, bias=0.0, mask=None):

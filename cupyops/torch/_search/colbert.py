@@ -20,9 +20,8 @@ class _Side(NamedTuple):
     mask: Tensor
 
 
-def _side(function: str, side: str, axes: tuple[str, ...], tokens: Batch, mask: Batch | None) -> _Side:
+def _side(call: TracedCall, side: str, axes: tuple[str, ...], tokens: Batch, mask: Batch | None) -> _Side:
     """Checked, and with a bool mask of the tokens' shape."""
-    call = TracedCall(function)
 
     def stacked(name: str, x: Batch) -> Tensor:
         if isinstance(x, list | tuple) and x and all(isinstance(each, Tensor) for each in x):
@@ -37,6 +36,8 @@ def _side(function: str, side: str, axes: tuple[str, ...], tokens: Batch, mask: 
     tokens = stacked(name, tokens)
     if tokens.ndim != len(axes):
         raise ValueError(call.message(name, f"have shape ({', '.join(axes)})", tuple(tokens.shape)))
+    if not tokens.is_floating_point():
+        raise TypeError(call.message(name, "be a float type", tokens.dtype))
     if mask is None:  # the peer takes a token of zeros for padding
         return _Side(tokens, tokens.detach().any(-1))
     mask = stacked(f"{side}_mask", mask)
@@ -49,10 +50,14 @@ def _side(function: str, side: str, axes: tuple[str, ...], tokens: Batch, mask: 
 def _sides(
     function: str, queries: Batch, documents: Batch, queries_mask: Batch | None, documents_mask: Batch | None
 ) -> tuple[_Side, _Side]:
-    return (
-        _side(function, "queries", ("queries", "tokens", "width"), queries, queries_mask),
-        _side(function, "documents", ("groups", "documents", "tokens", "width"), documents, documents_mask),
-    )
+    call = TracedCall(function)
+    first = _side(call, "queries", ("queries", "tokens", "width"), queries, queries_mask)
+    second = _side(call, "documents", ("groups", "documents", "tokens", "width"), documents, documents_mask)
+    width = first.tokens.shape[-1]
+    if second.tokens.shape[-1] != width:
+        needed = f"have width {width} like queries_embeddings"
+        raise ValueError(call.message("documents_embeddings", needed, second.tokens.shape[-1]))
+    return first, second
 
 
 def _scores(queries: _Side, docs: _Side, length_normalize: bool, precision: Precision) -> Tensor:
@@ -123,4 +128,8 @@ def colbert_kd_scores(
     queries, docs = _sides(
         "colbert_kd_scores", queries_embeddings, documents_embeddings, queries_mask, documents_mask
     )
+    if len(docs.tokens) != len(queries.tokens):
+        call = TracedCall("colbert_kd_scores")
+        needed = f"have a group for each of the {len(queries.tokens)} queries"
+        raise ValueError(call.message("documents_embeddings", needed, len(docs.tokens)))
     return _scores(queries, docs, length_normalize, precision)

@@ -66,7 +66,9 @@ def _pool(pooling: SpladePooling, features: dict[str, Any]) -> dict[str, Any]:
         pooled = pooled.log1p()
     if pooling.embedding_dimension is None:
         pooling.embedding_dimension = pooled.shape[1]
-    features["sentence_embedding"] = pooled.to(logits.weight.dtype)
+    # Autocast runs the peer's log1p in float32.
+    is_autocast = torch.is_autocast_enabled(pooled.device.type)
+    features["sentence_embedding"] = pooled if is_autocast else pooled.to(logits.weight.dtype)
     return features
 
 
@@ -83,10 +85,9 @@ def _routes(modules: Iterable[nn.Module]) -> list[list[nn.Module]]:
 
 def _output_embedding(module: nn.Module) -> nn.Linear | None:
     """That of a masked language model in torch, if it is a plain linear layer."""
-    if not isinstance(module, Transformer) or (module.transformer_task, module.backend) != (
-        "fill-mask",
-        "torch",
-    ):
+    if not isinstance(module, Transformer):
+        return None
+    if module.transformer_task != "fill-mask" or module.backend != "torch":
         return None
     layer = module.model.get_output_embeddings()
     return layer if type(layer) in (nn.Linear, DeferredLinear) else None
