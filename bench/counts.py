@@ -61,6 +61,7 @@ TITLES_ALONE = {
     "autocast-batch_hard-16384": "Batch-hard triplets, 16,384 × 128",
     "autocast-koleo-16384": "KoLeo, 16,384 × 128",
     "autocast-maxsim": "MaxSim, 256 × 32 tokens by 512 × 180, width 128",
+    "autocast-splade_pool": "SPLADE's head, 64 × 256 tokens × 768, 30,522 words",
     "autocast-vicreg-2048": "VICReg, 2,048 × 8,192",
     "autocast-sigreg-256": "SIGReg, 8 views of 256 × 512, 1,024 directions",
     "sinkhorn": "Sinkhorn-Knopp, 4,096 × 65,536",

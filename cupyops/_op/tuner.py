@@ -49,9 +49,10 @@ _listeners: list[Listener] = []  # of all threads, since autograd has its own
 def autotune() -> AbstractContextManager[None]:
     """Inside it, the first call of each new kind of problem times its candidates, and saves the best.
 
-    That is for the losses over all pairs, the searches and maxsim with 16-bit products, on arrays or tensors.
-    Such a call returns the usual result, but waits for the device and takes more memory. Later calls and
-    processes use what it found. Nothing is timed while a CUDA graph is captured, or on the simulator.
+    That is for the losses over all pairs, the searches, maxsim and splade_pool with 16-bit products, on
+    arrays or tensors. Such a call returns the usual result, but waits for the device and takes more memory.
+    Later calls and processes use what it found. Nothing is timed while a CUDA graph is captured, or on the
+    simulator.
     """
     return listening(Listener())
 

@@ -91,9 +91,10 @@ __global__ void __launch_bounds__(kMaxSimThreads)
 
 // The teams are warps: (documents, tokens, groups of 32 packs). A warp sums the rows that its token won,
 // which lists.cu has listed. It does so in batches, to keep the rounding of a long sum small.
-// Unbounded, the 16-bit variants take 56 registers on sm_90, and a fifth block would not fit.
+// Unbounded, the 16-bit variants take 56 registers on sm_90, and a fifth block would not fit. From sm_100 on,
+// a bound for five would make some spill.
 template <class X, class C, class Out, int N, bool Own>
-__global__ void __launch_bounds__(kMaxSimThreads, sizeof(C) == 4 ? 5 : 4)
+__global__ void __launch_bounds__(kMaxSimThreads, sizeof(C) == 4 && __CUDA_ARCH__ < 1000 ? 5 : 4)
     maxsim_docs_gradient(const __grid_constant__ GradientParams<Own> params, const i32* lists,
                          const i32* ends, const C* grad, const X* queries, Out* out) {
   constexpr int kBatch = 256;
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(kMaxSimThreads, sizeof(C) == 4 ? 5 : 4)
   for (int first = begin; first < end; first += kWarp) {
     // Each lane looks up one row for the whole warp.
     const i64 row = lists[min(first + lane, end - 1)];
-    const i64 query = params.query_tokens.quotient(row);
+    const i64 query = Own ? 0 : params.query_tokens.quotient(row);
     const i64 offset = params.source.row({query, row - query * params.query_tokens.size});
     const C weight = grad[params.grad.row({query})];
     const int count = min(end - first, kWarp);

@@ -63,7 +63,6 @@ def test_the_other_kernels(dtype, card):
     with planned_for(MODELS[card], "cublas"):
         own = kernels_of(ops.maxsim_backward, 1.0, tokens[0], tokens)
         pooling = kernels_of(ops.splade_pool_backward, 1.0, tokens[0], tokens[0, 0])
-    pooling = [kernel for kernel in pooling if "splade" in kernel.expression]  # the others are maxsim's
-    assert (len(own), len(pooling)) == (4, 2)
-    for kernel in own + pooling:
+    assert (len(own), len(pooling)) == (4, 6)
+    for kernel in {*own, *pooling}:
         assert_no_spill(kernel, card)

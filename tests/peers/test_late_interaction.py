@@ -276,6 +276,17 @@ def test_texts_in_one_long_sequence(bert):
     assert_agree(*map(pooled, encoders(plain(bert))))
 
 
+def test_a_text_in_which_no_token_counts_gives_zeros(bert):
+    mask = torch.tensor([[1, 1, 0], [0, 0, 0]], device=DEVICE)
+
+    def pooled(model):
+        logits = model[0].model.get_output_embeddings()(normal(2, 3, WIDTH, seed=0))
+        return model[1]({"token_embeddings": logits, "attention_mask": mask})["sentence_embedding"].detach()
+
+    own, theirs = map(pooled, encoders(plain(bert)))
+    assert error(own, theirs) < FLOAT32 and own[0].any() and not own[1].any()
+
+
 def test_a_new_output_embedding_takes_the_peers_code(bert):
     own, theirs = encoders(plain(bert))
     for model in (own, theirs):

@@ -21,7 +21,8 @@ def maxsim(
 ) -> Tensor:
     """(A, S, D) and (B, T, D) give the (A, B) scores Σₛ maxₜ query[a, s] · docs[b, t].
 
-    Autograd keeps the inputs and the A B S indices of the tokens that won; a tie goes to the first.
+    With (A, B, T, D) `docs`, each query meets only its own. Autograd keeps the inputs and the A B S indices
+    of the tokens that won; a tie goes to the first.
 
     Example:
         >>> query = torch.eye(2, device="cuda")[None]
