@@ -110,7 +110,7 @@ def _gives_the_logits(layer: nn.Linear, language_model: nn.Module) -> bool:
     return len(results) == 1 and output.logits is results[0][0] and torch.equal(*results[0])
 
 
-def _is_max_pooling(module: nn.Module | None) -> bool:
+def _is_max_pooling(module: Any) -> bool:
     return type(module) is SpladePooling and module.pooling_strategy == "max"
 
 
