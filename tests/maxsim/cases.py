@@ -40,7 +40,7 @@ def on(path, **more):
 
 
 def make(queries, docs, width, dtype, masked=True):
-    """`queries` and `docs` are (texts, tokens)."""
+    """`queries` and `docs` are (texts, tokens). Each query's own `docs` are (queries, texts, tokens)."""
     rng = np.random.default_rng(0)
     inputs = {
         "query": rounded(rng.normal(size=(*queries, width)), dtype),
@@ -59,6 +59,10 @@ def run(inputs, grad=1.0, layout="dense", **options):
     return [host(x) for x in (scores, *gradients)]
 
 
+def bits(results):
+    return [x.tobytes() for x in results]
+
+
 def to_11_bits(x):
     """float16's significand without its limited range."""
     fraction, exponent = np.frexp(x)
@@ -68,7 +72,8 @@ def to_11_bits(x):
 def verify(inputs, layout="dense", precision="highest"):
     """With "high", the scores and the winners are those of the rounded tokens, and the gradients are sums of
     the tokens as given."""
-    grad = np.random.default_rng(1).normal(size=(len(inputs["query"]), len(inputs["docs"]))).astype(float32)
+    shape = len(inputs["query"]), inputs["docs"].shape[-3]
+    grad = np.random.default_rng(1).normal(size=shape).astype(float32)
     scores, *gradients = results = run(inputs, grad, layout, precision=precision)
     assert [x.dtype for x in gradients] == [inputs["query"].dtype, inputs["docs"].dtype]
 

@@ -31,6 +31,7 @@ class Kind(Enum):
     FILTERED = auto()  # a search with bounds, exclusions or skipped tiles
     MAXSIM = auto()
     MAXSIM_SHORT = auto()  # for documents that would leave much of a wider tile empty
+    MAXSIM_OWN = auto()  # each query meets only its own documents
 
 
 class Pass(NamedTuple):
