@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(Mainloop::kThreads, 1)
   // The producers pass on what they can spare of the 512 registers that a lane of all warpgroups has
   // together.
   constexpr int kGroups = Mainloop::kGroups;
-  constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  constexpr int kProducerRegisters = kGroups == 3 ? 32 : Consumer::kAccumulates ? 24 : 40;
   constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
 
   extern __shared__ __align__(1024) char swizzled_memory[];
