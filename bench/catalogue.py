@@ -2,6 +2,7 @@
 
 from bench.adamw import ADAMW_WORKLOADS, MATMUL_BACKWARD
 from bench.batch_statistics import SIGREG_STEP, SINKHORN, VICREG_STEP
+from bench.guides import GUIDE_STEPS
 from bench.maxsim import MAXSIM_SCORES, MAXSIM_STEP
 from bench.names import COMPILED, CUPY
 from bench.search import FEW_QUERIES, SEARCH_STEPS, TOPK_STEPS
@@ -22,6 +23,7 @@ MAIN = [
 OTHERS = [
     *(*WORKLOADS, *METRIC_STEPS, *SEARCH_STEPS, VICREG_STEP, SOFT_CROSS_ENTROPY_STEP),
     *(SINKHORN, *SOFTMAX_WORKLOADS, MATMUL_BACKWARD, MAXSIM_SCORES),
+    *GUIDE_STEPS,
 ]
 ALL = [*MAIN, *OTHERS]
 

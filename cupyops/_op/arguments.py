@@ -22,6 +22,7 @@ class Rule(NamedTuple):
     # What a scalar does to the logits of a loss over all pairs: they are multiplied by a scale, divided by a
     # temperature, and then a bias is added.
     role: Literal["scale", "temperature", "bias"] = "scale"
+    or_array: bool = False  # whether a "float" may be an array instead
 
 
 def _array(types: TypeSet) -> Rule:

@@ -1,13 +1,28 @@
 """What the losses on the Pairs engine share."""
 
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from .._engines import pairs
-from .._runtime.call import Call
-from .._runtime.dtypes import compute_type, promote
+from .._runtime.call import Call, Operand, Real
+from .._runtime.dtypes import FLOATS, compute_type, promote
 from .._runtime.plan import Plan, View
+from .arguments import Rule
 from .declaration import Arguments, Function, Op, Request, Spec
 from .ranks import first_own_row
+
+
+def _gap(call: Call, name: str, value: Any) -> Any:
+    return call.array(name, value, FLOATS) if getattr(value, "ndim", 0) else call.finite(name, value)
+
+
+def _hardness(call: Call, name: str, value: Any) -> float | None:
+    """A plan does not see a float's value. So 0 becomes None, which gets the kernels without an addend."""
+    number = call.finite(name, value, 0)
+    return None if number == 0 else number
+
+
+Gap: TypeAlias = Annotated[Operand, Rule("float", _gap, or_array=True)]
+Hardness: TypeAlias = Annotated[Real, Rule("float", _hardness, optional=True)]
 
 
 def check_one_width(call: Call, arrays: dict[str, View]) -> None:

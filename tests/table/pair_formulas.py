@@ -46,6 +46,10 @@ def info_nce(
     max_negative_gap=None,
     normalize=True,
     reduction="mean",
+    hardness=0.0,
+    guide_query=None,
+    guide_key=None,
+    guide_negatives=None,
 ):
     columns = key if negatives is None else torch.cat([key, negatives])
     own = torch.arange(len(query))
@@ -58,9 +62,16 @@ def info_nce(
         left_out[:, len(key) :] = key_ids[targets, None] == negative_ids
     s = similarities(query, columns, normalize)
     if max_negative_gap is not None:
-        left_out |= s > s[own, targets, None] + max_negative_gap
+        judged = s
+        if guide_query is not None:
+            guides = guide_key if negatives is None else torch.cat([guide_key, guide_negatives])
+            judged = similarities(guide_query, guides, True)
+        left_out |= judged > (judged[own, targets] + max_negative_gap)[:, None]
     left_out[own, targets] = False
-    return cross_entropy((s / temperature).masked_fill(left_out, -torch.inf), targets, reduction=reduction)
+    logits = s / temperature
+    if hardness:
+        logits = logits + hardness * s.detach().index_put((own, targets), s.new_zeros(()))
+    return cross_entropy(logits.masked_fill(left_out, -torch.inf), targets, reduction=reduction)
 
 
 def clip(image, text, logit_scale, normalize=True):

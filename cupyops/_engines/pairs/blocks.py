@@ -11,6 +11,7 @@ from ..._runtime.plan import Plan, View
 from ..matmul import fuses
 from .consumers import Splits
 from .cuts import Cut, cut
+from .guide import Marks
 from .logits import BlockLogits, CublasLogits, FusedLogits
 from .table import Partials, Region, Staged, Sums, Table, intersection, shifted, total_rows
 
@@ -21,7 +22,7 @@ _ASSUMES = (f"kBlockThreads == {_THREADS}", f"kLevelUnit == {_LEVEL_UNIT}")
 
 
 def _cuts(table: Table, window: range, card: Hardware) -> list[Cut]:
-    in_memory = table.dtype if fuses(table.dtype, table.width, card) else table.compute
+    in_memory = table.dtype if fuses(table.dtype, table.loop_width, card) else table.compute
     return [cut(region, table, in_memory.itemsize) for region in table.regions_in(window)]
 
 
@@ -32,13 +33,15 @@ def allows_one_sweep(table: Table, card: Hardware) -> bool:
         return False
     if any(each.region.mutual or not (each.whole or table.epilogue.separable) for each in cuts):
         return False
-    if fuses(table.dtype, table.width, card):
+    if fuses(table.dtype, table.loop_width, card):
         return table.epilogue.keeps
     return len(cuts) > 1 or not cuts[0].is_one_block  # a lone block's products stay in their buffer anyway
 
 
 class Blocks:
-    def __init__(self, plan: Plan, staged: Staged, *, one_sweep: bool, keeps: bool) -> None:
+    def __init__(
+        self, plan: Plan, staged: Staged, guide: Staged | None, *, one_sweep: bool, keeps: bool
+    ) -> None:
         """With `keeps`, the fused forward pass stores its exponentials."""
         self._plan = plan
         self._staged = staged
@@ -47,10 +50,11 @@ class Blocks:
         self.sums_have_row_scale = not table.any_row_scales
         # All windows but the last are alike.
         cuts = [each for i in (0, -1) for each in _cuts(table, table.windows[i], plan.hardware)]
+        marks = Marks(plan, guide, cuts[0].largest) if guide and cuts else None
         self._logits: BlockLogits = (
-            FusedLogits(plan, staged, cuts, keeps)
-            if fuses(table.dtype, table.width, plan.hardware)
-            else CublasLogits(plan, staged, cuts)
+            FusedLogits(plan, staged, cuts, marks, keeps)
+            if fuses(table.dtype, table.loop_width, plan.hardware)
+            else CublasLogits(plan, staged, cuts, marks)
         )
         self._largest_cuts = cuts
         self._partials: View | None = None  # of one block

@@ -55,13 +55,14 @@ class LossPass(Matmul):
             partials_bytes = size * (1 + table.parameter_grads)
         elif forward:
             kind = Kind.FORWARD_WITH_IDS if table.has_ids else Kind.FORWARD
-            if epilogue.labelled or table.has_limits:
+            if epilogue.labelled or table.has_limits or table.guided:
                 kind = Kind.FORWARD_WITH_LABELS
         else:
-            kind = Kind.BACKWARD_WITH_IDS if table.has_ids or table.has_limits else Kind.BACKWARD
+            masks_by_value = table.has_ids or table.has_limits or table.guided
+            kind = Kind.BACKWARD_WITH_IDS if masks_by_value else Kind.BACKWARD
             if epilogue.labelled or epilogue.coefficients > 2:
                 kind = Kind.BACKWARD_WITH_LABELS
-        sizes = len(largest.own), len(largest.other), table.width
+        sizes = len(largest.own), len(largest.other), table.loop_width
         name = f"{self._file} of rows {largest.own.start}:{largest.own.stop}"
         super().__init__(plan, name, Pass(kind, *sizes, table.dtype, column_bytes, partials_bytes), config)
 
@@ -77,14 +78,18 @@ class LossPass(Matmul):
         fresh: bool = True,
         pitch: int = 0,
         scores: View | None = None,
+        marks: View | None = None,
     ) -> None:
-        """`options` end the consumer's template arguments, and `results` are the arrays that it writes."""
+        """`options` end the consumer's template arguments, and `results` are the arrays that it writes.
+
+        `marks` are the pairs that a guide leaves out.
+        """
         staged = self._staged
         forward = self._forward
         table = staged.table
         consumer = Consumer(
-            (f"ops/{table.epilogue.header}", f"pairs/{self._file}.cuh"),
-            name,
+            (f"ops/{table.epilogue.header}", f"pairs/{'guided' if marks else self._file}.cuh"),
+            f"Guided{name}" if marks else name,
             (table.epilogue_type(forward), table.mask_type, *options),
             table.epilogue_facts(forward),
         )
@@ -101,4 +106,4 @@ class LossPass(Matmul):
         }
         a, b = (staged.rows(rows, forward=forward) for rows in (direction.own, direction.other))
         arguments = staged.stats, staged.ids, *results, *table.parameters.values()
-        self.record(consumer, a, b, fields, arguments, scores=scores)
+        self.record(consumer, a, b, fields, (marks, *arguments) if marks else arguments, scores=scores)

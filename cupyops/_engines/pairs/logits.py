@@ -13,6 +13,7 @@ from ..._runtime.tuning import TUNING
 from ..matmul import Config
 from .consumers import LossPass, Splits
 from .cuts import Cut, pitch_of
+from .guide import Marks
 from .table import Direction, Region, Staged
 
 _SQUARE = 128
@@ -25,11 +26,12 @@ _WEIGH_COLUMNS = 256
 class BlockLogits:
     """Serves the blocks of some cuts, one at a time, in one buffer."""
 
-    def __init__(self, plan: Plan, staged: Staged, cuts: Sequence[Cut]) -> None:
+    def __init__(self, plan: Plan, staged: Staged, cuts: Sequence[Cut], marks: Marks | None) -> None:
         self._plan = plan
         self._staged = staged
         self._table = staged.table
         self._cuts = cuts
+        self._marks = marks
         self._passes: dict[tuple[range, bool], LossPass] = {}
         self._dlogits = self._buffer(self._table.dtype)
 
@@ -61,7 +63,9 @@ class BlockLogits:
             matmul.split(most=len(largest.other), overhead=TUNING.pairs_wide_split_cost_in_tiles)
         return self._passes[region.rows, forward]
 
-    def _make_dlogits(self, region: Region, block: Region, scores: View | None = None) -> View:
+    def _make_dlogits(
+        self, region: Region, block: Region, *, scores: View | None = None, marks: View | None = None
+    ) -> View:
         table = self._table
         self._pass(region, forward=False).launch(
             "LossDlogits",
@@ -70,6 +74,7 @@ class BlockLogits:
             [self._dlogits],
             pitch=pitch_of(block),
             scores=scores,
+            marks=marks,
         )
         return _matrix(block, self._dlogits)
 
@@ -85,8 +90,10 @@ class BlockLogits:
 class FusedLogits(BlockLogits):
     """No logit reaches memory. With `keeps`, each block's dlogits must follow its `absorb` at once."""
 
-    def __init__(self, plan: Plan, staged: Staged, cuts: Sequence[Cut], keeps: bool) -> None:
-        super().__init__(plan, staged, cuts)
+    def __init__(
+        self, plan: Plan, staged: Staged, cuts: Sequence[Cut], marks: Marks | None, keeps: bool
+    ) -> None:
+        super().__init__(plan, staged, cuts, marks)
         self._keeps = keeps
         blocks = [each.largest for each in cuts]
         slices = max((len(x.rows) * ceil_div(len(x.columns), _KEPT_COLUMNS) for x in blocks), default=0)
@@ -105,11 +112,12 @@ class FusedLogits(BlockLogits):
             of_rows=places[0],
             of_columns=places[-1],
             pitch=pitch_of(block),
+            marks=self._marks.of(block) if self._marks else None,
         )
 
     def dlogits(self, region: Region, block: Region) -> View:
         if not self._keeps:
-            return self._make_dlogits(region, block)
+            return self._make_dlogits(region, block, marks=self._marks.of(block) if self._marks else None)
         table = self._table
         assumes = (
             f"kKeptColumns == {_KEPT_COLUMNS} && kWeighThreads == {_WEIGH_THREADS}",
@@ -129,8 +137,8 @@ class FusedLogits(BlockLogits):
 class CublasLogits(BlockLogits):
     """A GEMM writes a block's products, and they serve both passes for as long as they are in the buffer."""
 
-    def __init__(self, plan: Plan, staged: Staged, cuts: Sequence[Cut]) -> None:
-        super().__init__(plan, staged, cuts)
+    def __init__(self, plan: Plan, staged: Staged, cuts: Sequence[Cut], marks: Marks | None) -> None:
+        super().__init__(plan, staged, cuts, marks)
         table = self._table
         self._products = self._dlogits if table.dtype == table.compute else self._buffer(table.compute)
         self._held: Region | None = None  # the block whose products are in that buffer
@@ -161,13 +169,15 @@ class CublasLogits(BlockLogits):
     def dlogits(self, region: Region, block: Region) -> View:
         products = self._multiply(block)
         self._held = None  # the dlogits may overwrite the products
-        return self._make_dlogits(region, block, products)
+        return self._make_dlogits(region, block, scores=products)
 
     def _multiply(self, block: Region) -> View:
         products = _matrix(block, self._products)
         if self._held != block:
             rows, columns = map(self._staged.rows, (block.rows, block.columns))
             record_gemm(self._plan, rows, columns.mT, products)
+            if self._marks:
+                self._marks.hide(block, self._staged.stats, products)
             self._held = block
         return products
 

@@ -64,7 +64,9 @@ class Problem(NamedTuple):
     target_rows: int = 0  # a target outside [0, target_rows) gives NaN
     in_batch_negatives: bool = True  # else the second input's rows serve as positives alone
     ids: Sequence[View] = ()  # of the leading inputs' rows; with targets, the first's are indexed by those
-    max_negative_gap: HostFloat | None = None  # negatives that beat the positive by more are left out
+    # Negatives that beat the positive by more are left out. An array has a gap for each anchor.
+    max_negative_gap: View | HostFloat | None = None
+    guides: Sequence[View] = ()  # another model's rows for each input, on whose cosines the gap is taken
 
 
 class Gradients(NamedTuple):

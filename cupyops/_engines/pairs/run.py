@@ -3,6 +3,7 @@
 from ..._runtime.plan import Plan, View
 from ..matmul import fuses, resident_width
 from .blocks import Blocks, allows_one_sweep
+from .guide import stage_guide
 from .problem import Gradients, Problem
 from .resident import Resident
 from .steps import Steps
@@ -19,17 +20,18 @@ def run_pairs(
     each_term, total = (value, None) if problem.reduction == "none" else (None, value)
     wanted = [i for i, x in enumerate(gradients.inputs) if x and x.size]
 
-    resident = bool(resident_width(table.dtype, table.width, card))
+    resident = bool(resident_width(table.dtype, table.loop_width, card))
     one_sweep = not resident and allows_one_sweep(table, card)
-    keeps = one_sweep and bool(wanted) and fuses(table.dtype, table.width, card)
+    keeps = one_sweep and bool(wanted) and fuses(table.dtype, table.loop_width, card)
     if keeps and resumed:
         # The logits must be made again in any case. This way gives the bits of a single call.
         state = plan.empty(state.shape, state.dtype)
     steps = Steps(plan, problem, table, state, gradients)
+    guide = stage_guide(plan, problem, state) if table.guided else None
     path = (
         Resident(plan, steps.staged, problem.normalize)
         if resident
-        else Blocks(plan, steps.staged, one_sweep=one_sweep, keeps=keeps)
+        else Blocks(plan, steps.staged, guide, one_sweep=one_sweep, keeps=keeps)
     )
 
     steps.stage(table.windows[0], forward=not resumed)

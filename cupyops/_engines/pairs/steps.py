@@ -96,8 +96,17 @@ class Steps:
         )
 
     def find_limits(self) -> None:
-        arguments = self.staged.memory, self.staged.stats, self._problem.max_negative_gap
-        self._for_each_row("find_limits", self._table.dtype, len(self._problem.anchors), range(0), *arguments)
+        table = self._table
+        stats = self.staged.stats
+        anchors = len(self._problem.anchors)
+        host_gap, gaps = host_and_device(self._problem.max_negative_gap)
+        self._for_each_row("find_limits", table.dtype, anchors, range(0), self.staged.memory, stats, host_gap)
+        if gaps and anchors:
+            kernel = table.kernel(
+                "gaps.cu", "add_gaps", table.compute, assumes=[f"kGapThreads == {_THREADS}"]
+            )
+            packed = params.pack(table=table.params, gaps=vector(gaps))
+            self._plan.launch(Launch(kernel, ceil_div(anchors, _THREADS), _THREADS, packed), gaps, stats)
 
     def make_terms(self, partials: Partials, values: View | None) -> None:
         problem = self._problem

@@ -75,6 +75,7 @@ class Table(NamedTuple):
     input_type: DType  # the inputs' common type
     dtype: DType  # in which the rows are stored and multiplied
     width: int
+    loop_width: int  # the width for which the mainloop is chosen
     inputs: tuple[range, ...]  # the rows of each
     regions: tuple[Region, ...]
     # The last input's rows in parts, of which the device holds one at a time. As a rule there is just one.
@@ -83,6 +84,7 @@ class Table(NamedTuple):
     parameters: Mapping[str, HostFloat]
     has_ids: bool
     has_limits: bool
+    guided: bool
     any_row_scales: bool  # whether they may have any size, rather than one near 1
     parameter_grads: bool  # whether the forward pass finds the gradients of the scale and the bias
 
@@ -242,7 +244,9 @@ def arrange(problem: Problem, card: Hardware, parameter_grads: bool) -> Table:
     dtype = product_type(input_type, problem.precision)
     width = inputs[0].shape[1]
     pitch = round_up(max(width, 1), PACK_BYTES // dtype.itemsize)
-    resident = resident_width(dtype, width, card)
+    # A guide marks its pairs a block at a time, so narrow rows too take the path of wide ones.
+    loop_width = max(width, TUNING.max_resident_width + 1) if problem.guides else width
+    resident = resident_width(dtype, loop_width, card)
     windows: Sequence[range] = (spans[-1],)
     if objective.streams and spans[-1]:
         most = TUNING.pairs_window_bytes // (pitch * compute_type(dtype).itemsize)
@@ -264,13 +268,15 @@ def arrange(problem: Problem, card: Hardware, parameter_grads: bool) -> Table:
         input_type,
         dtype,
         width,
+        loop_width,
         tuple(spans),
         tuple(regions),
         windows,
         objective.epilogue,
         problem.parameters,
         has_ids=bool(problem.ids),
-        has_limits=problem.max_negative_gap is not None,
+        has_limits=problem.max_negative_gap is not None and not problem.guides,
+        guided=bool(problem.guides),
         any_row_scales=dtype != input_type and not problem.normalize,
         parameter_grads=parameter_grads,
     )

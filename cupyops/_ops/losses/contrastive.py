@@ -7,15 +7,17 @@ from typing import Any
 
 import cupy
 
-from ..._engines.pairs import Epilogue, Objective
-from ..._op.arguments import Bias, Finite, Integers, Precision, Reduction, Scalar, Temperature
+from ..._engines.pairs import MAX_SIZE, Epilogue, Objective
+from ..._op.arguments import Bias, Integers, Precision, Reduction, Scalar, Temperature
 from ..._op.declaration import Arguments
-from ..._op.pairwise import LabelledLoss, PairsLoss, TwoViewsLoss
+from ..._op.pairwise import Gap, Hardness, LabelledLoss, PairsLoss, TwoViewsLoss, check_one_width
 from ..._runtime.call import Array, Call, Operand
+from ..._runtime.plan import View
 
 _CROSS_ENTROPY = Epilogue(
     "contrastive.cuh", "CrossEntropy", partial=3, constants=1, exponential=True, keeps=True, log_sum_exp=True
 )
+_HARDENED = _CROSS_ENTROPY._replace(header="hardness.cuh", name="HardenedCrossEntropy", log_sum_exp=False)
 _SIGMOID = Epilogue("contrastive.cuh", "Sigmoid", partial=3, constants=1, keeps=True, separable=True)
 _SUPERVISED = Epilogue(
     "contrastive.cuh",
@@ -28,11 +30,12 @@ _SUPERVISED = Epilogue(
     counts_all_rows=False,
     empty_mean_is_zero=True,
 )
+_GUIDES = {"guide_query": "query", "guide_key": "key", "guide_negatives": "negatives"}
 
 
 class _InfoNce(PairsLoss):
-    overwritable = ("negatives", "negative_ids")
-    same_rows = (("key", "key_ids"), ("negatives", "negative_ids"))
+    overwritable = ("negatives", "negative_ids", "guide_negatives")
+    same_rows = (("key", "key_ids", "guide_key"), ("negatives", "negative_ids", "guide_negatives"))
 
     def check(self, call: Call, args: Arguments) -> None:
         super().check(call, args)
@@ -55,20 +58,45 @@ class _InfoNce(PairsLoss):
                 if getattr(args, needed) is None:
                     raise ValueError(call.message(needed, "be given with negative_ids", None))
             call.shape("negative_ids", args.negative_ids.shape, args.negatives.shape[:1])
+        if isinstance(args.max_negative_gap, View):
+            call.shape("max_negative_gap", args.max_negative_gap.shape, (queries,))
+        if guides := self.arrays(args, tuple(_GUIDES)):
+            self._check_guides(call, args, guides)
+
+    def _check_guides(self, call: Call, args: Arguments, guides: dict[str, View]) -> None:
+        first = next(iter(guides))
+        if args.max_negative_gap is None:
+            raise ValueError(call.message("max_negative_gap", f"be given with {first}", None))
+        check_one_width(call, guides)
+        if guides[first].shape[1] > MAX_SIZE:
+            raise ValueError(call.message(first, f"have a width within {MAX_SIZE}", guides[first].shape[1]))
+        for name, of in _GUIDES.items():
+            rows = getattr(args, of)
+            if name not in guides:
+                if rows is not None:
+                    raise ValueError(call.message(name, f"be given with {first} and {of}", None))
+            elif rows is None:
+                raise ValueError(call.message(of, f"be given with {name}", None))
+            elif guides[name].shape[0] != rows.shape[0]:
+                needed = f"have the {rows.shape[0]} rows of {of}"
+                raise ValueError(call.message(name, needed, guides[name].shape[0]))
 
     def problem(self, args: Arguments, first_key: int) -> dict[str, Any]:
         offset = first_key + args.key_offset
         key_ids, negative_ids = (self.of_all_ranks(args, name) for name in ("key_ids", "negative_ids"))
         # A query has the id of its key.
         ids = [key_ids[range(offset, key_ids.shape[0])], key_ids, negative_ids] if key_ids else []
+        hardened = args.hardness is not None
         return {
-            "parameters": {},
+            "objective": Objective(_HARDENED) if hardened else self.objective,
+            "parameters": {"hardness": args.hardness} if hardened else {},
             "key_offset": offset,
             "targets": args.targets,
             "target_rows": args.key.shape[0],
             "in_batch_negatives": args.in_batch_negatives,
             "ids": [*filter(None, ids)],
             "max_negative_gap": args.max_negative_gap,
+            "guides": [self.of_all_ranks(args, name) for name in self.arrays(args, tuple(_GUIDES))],
         }
 
 
@@ -79,7 +107,7 @@ INFO_NCE = _InfoNce(
     Objective(_CROSS_ENTROPY),
     ("query", "key"),
     ("negatives",),
-    gathered=("key", "key_ids", "negatives", "negative_ids"),
+    gathered=("key", "key_ids", "negatives", "negative_ids", "guide_key", "guide_negatives"),
 )
 CLIP = TwoViewsLoss(
     Objective(_CROSS_ENTROPY, sides_with_terms=2), ("image", "text"), gathered=("image", "text")
@@ -149,10 +177,14 @@ def info_nce_loss(
     key_ids: Integers | None = None,
     negative_ids: Integers | None = None,
     targets: Integers | None = None,
-    max_negative_gap: Finite | None = None,
+    max_negative_gap: Gap | None = None,
     normalize: bool = True,
     reduction: Reduction = "mean",
     precision: Precision = "highest",
+    hardness: Hardness = 0.0,
+    guide_query: Array | None = None,
+    guide_key: Array | None = None,
+    guide_negatives: Array | None = None,
 ) -> cupy.ndarray:
     """InfoNCE. Each query must pick its positive key out of the keys and the rows of `negatives`.
 
@@ -171,11 +203,17 @@ def info_nce_loss(
         targets: (N,) integers that may repeat, in place of `key_offset`: the positive is key[targets[i]].
             One that is out of range gives NaN in its term.
         max_negative_gap: leaves out each row whose s is above the positive's by more than this, as a likely
-            false negative. It may be below 0, and the choice has no gradient.
+            false negative. It is a host float, or (N,) floats with one for each query. It may be below 0, and
+            the choice has no gradient.
         normalize: if False, s is the dot product of the rows as given.
         reduction: "mean", "sum" or "none".
         precision: "high" rounds float32 rows to float16 for their products alone. So does "auto" where TF32
             is allowed, and on tensors under autocast.
+        hardness: at least 0. The logit s / t of every row but the positive gains hardness · s, an addend that
+            has no gradient.
+        guide_query, guide_key, guide_negatives: another model's embeddings of the same rows, in a width and a
+            type of their own. They have no gradient. `max_negative_gap` is then required, and is taken on
+            their cosines, whatever `normalize` is.
 
     Returns:
         A scalar, or (N,) for "none": float32, or float64 for float64 input.
@@ -190,7 +228,10 @@ def info_nce_loss(
     He et al., "Momentum Contrast for Unsupervised Visual Representation Learning", 2020.
     """
     candidates = negatives, in_batch_negatives, key_offset, key_ids, negative_ids, targets, max_negative_gap
-    return INFO_NCE.forward(query, key, temperature, *candidates, normalize, reduction, precision)
+    guides = guide_query, guide_key, guide_negatives
+    return INFO_NCE.forward(
+        query, key, temperature, *candidates, normalize, reduction, precision, hardness, *guides
+    )
 
 
 def info_nce_loss_backward(
@@ -205,14 +246,21 @@ def info_nce_loss_backward(
     key_ids: Integers | None = None,
     negative_ids: Integers | None = None,
     targets: Integers | None = None,
-    max_negative_gap: Finite | None = None,
+    max_negative_gap: Gap | None = None,
     normalize: bool = True,
     reduction: Reduction = "mean",
     precision: Precision = "highest",
+    hardness: Hardness = 0.0,
+    guide_query: Array | None = None,
+    guide_key: Array | None = None,
+    guide_negatives: Array | None = None,
 ) -> tuple[cupy.ndarray, ...]:
     """The gradients of `info_nce_loss` with respect to query and key."""
     candidates = negatives, in_batch_negatives, key_offset, key_ids, negative_ids, targets, max_negative_gap
-    return INFO_NCE.backward(grad, query, key, temperature, *candidates, normalize, reduction, precision)
+    guides = guide_query, guide_key, guide_negatives
+    return INFO_NCE.backward(
+        grad, query, key, temperature, *candidates, normalize, reduction, precision, hardness, *guides
+    )
 
 
 @CLIP.declares

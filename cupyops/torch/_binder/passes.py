@@ -68,7 +68,7 @@ class Pass:
 
     def __call__(self, slots: list[Any]) -> list[Tensor]:
         """The results. It must be called `on_stream`."""
-        for i, name, check in self._floats:  # their values are no part of the key
+        for i, name, check in self._floats:  # the key only tells whether each is 0
             slots[i] = check(self._call, name, slots[i])
         device = self._device
         tensors = []
@@ -101,14 +101,14 @@ def find(
                 key.append(None)
             elif (kind := type(x)) in _OPTIONS:  # first, since Tensor's metaclass is slow to say no
                 key += kind, x
-            elif kind is float:
-                key.append(float)
+            elif kind is float:  # a rule may take 0 to mean that its option is off
+                key.append(float if x else 0.0)
             elif isinstance(x, Tensor):
                 slots[i] = address = x.data_ptr()
                 in_memory = address > x.storage_offset() * x.itemsize and not x.is_neg()
                 key += kind, x.shape, x.stride(), x.dtype, x.get_device(), address % PACK_BYTES, in_memory
             elif isinstance(x, _HOST_FLOATS):
-                key.append(float)
+                key.append(float if x else 0.0)
             else:
                 key += kind, x
         if (found := _PASSES.get(frozen := tuple(key))) is not None:

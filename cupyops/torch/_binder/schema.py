@@ -4,7 +4,8 @@ The forward operator takes the arrays; the scalars as tensors; the arrays gather
 as host floats; the options; then `save`, `group` and `rank_rows` if it has them. An unused one is None.
 The backward operator takes all that, then `grad`, the `saved` state and the positions `wrt`. The operator
 that makes the gradients in the forward pass takes the forward operator's arguments and `wrt`. In each, the
-arguments that were `added` after the operator's release come last, with their defaults.
+arguments that were `added` after the operator's release come last, with their defaults. A float `x` that may
+be an array has a second argument for that, `x_array`.
 """
 
 from collections.abc import Sequence
@@ -36,16 +37,18 @@ class Schema:
             return _OPTION_TYPES.get(rule.kind, "Tensor") + "?" * rule.optional
 
         self._scalars = of_kind("scalar")
+        self._floats_or_arrays = [name for name, rule in op.rules.items() if rule.or_array]
         self.value_names = [*op.rules, *op.gathered_names]
         types = {name: type_of(name) for name in of_kind("array")}
         types |= dict.fromkeys([*self._scalars, *op.gathered_names], "Tensor?")
         types |= {f"host_{name}": "float" for name in self._scalars}
         types |= {name: type_of(name) for name in of_kind(*_OPTION_TYPES)}
+        types |= {f"{name}_array": "Tensor?" for name in self._floats_or_arrays}
         types |= {} if op.saves_always else {"save": "bool"}
         types |= {} if op.gathered is None else {"group": "str?"}
         if op.gathered:
             types["rank_rows"] = "Tensor?"
-            added = [*added, "rank_rows"]
+            added = added if "rank_rows" in added else [*added, "rank_rows"]
         defaults = {name: {**op.defaults, "save": True}.get(name) for name in added}
         released = [name for name in types if name not in added]
         self._released = len(released)
@@ -68,6 +71,9 @@ class Schema:
         for name in self._scalars:
             x = named[name]
             named[name], named[f"host_{name}"] = (x, 0.0) if isinstance(x, Tensor) else (None, x)
+        for name in self._floats_or_arrays:
+            x = named[name]
+            named[name], named[f"{name}_array"] = (None, x) if isinstance(x, Tensor) else (x, None)
         return [named[name] for name in self.names]
 
     def unpack(self, arguments: Sequence[Any]) -> Inputs:
@@ -77,6 +83,9 @@ class Schema:
         for name in self._scalars:
             if named[name] is None:
                 named[name] = named[f"host_{name}"]
+        for name in self._floats_or_arrays:
+            if named[name] is None:
+                named[name] = named[f"{name}_array"]
         values = [named[name] for name in self.value_names]
         group = named.get("group")
         gathering = None if group is None else Gathering(group, named.get("rank_rows"))

@@ -14,7 +14,7 @@ from .call import TorchCall
 from .internals import copy_each, process_group, size_known_at_run_time
 from .library import no_second_derivative, register
 
-_MAX_TENSORS = 5  # the most that one call compares between ranks
+_MAX_TENSORS = 7  # the most that one call compares between ranks
 _TYPES = list(CUPY_TYPES)
 # torch 2.13 renamed both, and warns of the names that 2.11 has.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

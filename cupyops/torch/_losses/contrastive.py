@@ -17,7 +17,11 @@ _ADDED = ("precision", "save")
 _nt_xent_loss = Binding(contrastive.NT_XENT, added=_ADDED)
 _info_nce_loss = Binding(
     contrastive.INFO_NCE,
-    added=(*_ADDED, "targets", "max_negative_gap", "gathered_negatives", "gathered_negative_ids"),
+    added=(
+        *(*_ADDED, "targets", "max_negative_gap", "gathered_negatives", "gathered_negative_ids", "rank_rows"),
+        *("hardness", "max_negative_gap_array", "guide_query", "guide_key", "guide_negatives"),
+        *("gathered_guide_key", "gathered_guide_negatives"),
+    ),
 )
 _clip_loss = Binding(contrastive.CLIP, added=_ADDED)
 _siglip_loss = Binding(contrastive.SIGLIP, added=_ADDED)
@@ -64,10 +68,14 @@ def info_nce_loss(
     key_ids: Tensor | None = None,
     negative_ids: Tensor | None = None,
     targets: Tensor | None = None,
-    max_negative_gap: Real | None = None,
+    max_negative_gap: Tensor | Real | None = None,
     normalize: bool = True,
     reduction: Reduction = "mean",
     precision: Precision = "highest",
+    hardness: Real = 0.0,
+    guide_query: Tensor | None = None,
+    guide_key: Tensor | None = None,
+    guide_negatives: Tensor | None = None,
     group: "ProcessGroup | None" = None,
     gather_negatives: bool = False,
 ) -> Tensor:
@@ -75,14 +83,15 @@ def info_nce_loss(
 
     With s the cosine of the query and a row, a term is log Σ exp(s / t) − s(its positive) / t, summed over
     the positive and all the rows that are not left out. A temperature t that is a tensor can be learnt.
-    `negatives` may be written as soon as the call returns, before the backward pass.
+    `negatives`, their ids and their guide may be written as soon as the call returns, before the backward
+    pass.
 
     Args:
-        group: a process group, over which `key` and `key_ids` are gathered in rank order. `key_offset` and
-            `targets` count within this rank's keys. After DDP's averaging, a mean loss has the gradients of
-            one process on the whole batch.
-        gather_negatives: with `group`, gathers `negatives` and their ids too, with gradients. By default they
-            stay this rank's own, as a queue should.
+        group: a process group, over which `key`, `key_ids` and `guide_key` are gathered in rank order.
+            `key_offset` and `targets` count within this rank's keys. After DDP's averaging, a mean loss has
+            the gradients of one process on the whole batch.
+        gather_negatives: with `group`, gathers `negatives` too, with their gradients, ids and guide. By
+            default they stay this rank's own, as a queue should.
 
     Example:
         >>> z, queue = torch.eye(2, device="cuda"), torch.tensor([[-1.0, 0.0]], device="cuda")
@@ -105,8 +114,12 @@ def info_nce_loss(
         normalize,
         reduction,
         precision,
+        hardness,
+        guide_query,
+        guide_key,
+        guide_negatives,
         group=group,
-        local=() if gathers else ("negatives", "negative_ids"),
+        local=() if gathers else ("negatives", "negative_ids", "guide_negatives"),
     )
 
 
