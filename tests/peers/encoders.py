@@ -7,7 +7,8 @@ from sentence_transformers.sentence_transformer import losses, modules
 from cupyops.torch import sentence_transformers as ours
 from tests.peers.comparison import DEVICE, ROWS, WIDTH, normal
 
-NAMES = ours.__all__
+NAMES = ["CachedMultipleNegativesRankingLoss", "MultipleNegativesRankingLoss"]
+HARDNESS_MODES = ("in_batch_negatives", "hard_negatives", "all_negatives")
 TO_DOC = ("query_to_doc",)
 DIRECTIONS = {
     "query_to_doc": {},

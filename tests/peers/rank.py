@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from cupyops.torch import nn
-from tests.peers import encoders
+from tests.peers import encoders, guides
 from tests.peers.comparison import ROWS, WIDTH, Case, compiled, features, logits, step, two_views, views
 
 RANKS, STEPS = 2, 2
@@ -85,6 +85,21 @@ def of_ranking_loss(name, label, rank):
     }
 
 
+def of_further_options(rank):
+    """Our step and the peer's, with a guide or with hardness weights."""
+    found = {}
+    model, guide = guides.text_encoder(), guides.text_encoder(guides.GUIDE_WIDTH)
+    margin = {"margin": 0.02, "margin_strategy": "relative"}
+    for name in guides.NAMES:
+        both = guides.pair(name, model, guide, temperature=0.1, gather_across_devices=True, **margin)
+        found[name] = [guides.step(loss, model, guides.texts(3, rank)) for loss in both]
+    for mode in encoders.HARDNESS_MODES:
+        options = {"hardness_mode": mode, "hardness_strength": 4.0, **encoders.DIRECTIONS["all four"]}
+        both = encoders.pair("MultipleNegativesRankingLoss", gather_across_devices=True, **options)
+        found[mode] = [encoders.step(loss, encoders.columns(4, rank)) for loss in both]
+    return found
+
+
 def findings(rank):
     found = {"modules": {}, "last batch": {}, "ranking": {}, "embeddings": {}}
     for name, case in (cases(rank) | eager_cases(rank)).items():
@@ -102,6 +117,7 @@ def findings(rank):
         found["ranking"][name, label] = [encoders.step(loss, encoders.columns(4, rank)) for loss in both]
         if label in RANKINGS:
             found["embeddings"][name, label] = of_ranking_loss(name, label, rank)
+    found["options"] = of_further_options(rank)
 
     try:
         nn.SigLipLoss(rank=rank, world_size=3)(**SIGLIP(0))

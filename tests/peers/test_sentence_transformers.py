@@ -15,7 +15,16 @@ import cupysim
 from cupyops.torch import sentence_transformers as ours
 from tests.peers import comparison
 from tests.peers.comparison import BOUNDS, DEVICE, assert_agree, compiled, error, rounded, views
-from tests.peers.encoders import DIRECTIONS, NAMES, FromEmbeddings, columns, encoder, pair, step
+from tests.peers.encoders import (
+    DIRECTIONS,
+    HARDNESS_MODES,
+    NAMES,
+    FromEmbeddings,
+    columns,
+    encoder,
+    pair,
+    step,
+)
 from tests.selection import cross
 from tests.test_docs import run_docstring
 
@@ -49,6 +58,60 @@ def test_options(name, options):
     assert_agree(*(step(loss, columns(3)) for loss in both))
     with torch.no_grad():
         assert error(*(loss(columns(3, seed=1), None) for loss in both)) < comparison.FLOAT32
+
+
+@pytest.mark.parametrize("mode", HARDNESS_MODES)
+@each_direction
+@pytest.mark.parametrize(("name", "count"), [(NAMES[0], 4), (NAMES[1], 2), (NAMES[1], 3)])
+def test_hardness(name, count, options, mode):
+    both = pair(name, scale=5.0, hardness_mode=mode, hardness_strength=4.0, **options)
+    assert_agree(*(step(loss, columns(count)) for loss in both))
+
+
+def with_similarity(name):
+    model = encoder()
+    model.similarity_fn_name = name
+    return model
+
+
+@each_loss
+@pytest.mark.parametrize("similarity", ["cosine", "dot"])
+def test_a_models_own_similarity(name, similarity):
+    options = {"hardness_mode": "hard_negatives", "hardness_strength": 2.0}
+    both = pair(name, scale=2.0, similarity_fct=with_similarity(similarity).similarity, **options)
+    assert both[0].get_config_dict() == both[1].get_config_dict()
+    assert_agree(*(step(loss, columns(3)) for loss in both))
+
+
+@each_loss
+@pytest.mark.parametrize("mode", [None, *HARDNESS_MODES])
+def test_a_gap_leaves_out_candidates_in_every_direction(name, mode):
+    """The peer has no such option, so its similarity lowers those candidates out of its softmax."""
+    options = {"scale": 5.0, "hardness_mode": mode, "hardness_strength": 4.0, **DIRECTIONS["all four"]}
+    inputs = {"embeddings": [*views(0), views(0)[1] + 0.5 * views(1)[0]]}
+    limits = util.pairwise_cos_sim(*inputs["embeddings"][:2]) - 0.1
+    calls = itertools.count()
+
+    def lowered(x, y):
+        call = next(calls)
+        s = util.cos_sim(x, y)
+        above = s > (limits[:, None] if call < 2 else limits)  # the last two calls have the anchors in y
+        if call in (0, 2):
+            above.fill_diagonal_(False)  # the positive pairs
+        return s - 100 * above
+
+    own = getattr(ours, name)(encoder(), max_negative_gap=-0.1, **options)
+    theirs = losses.MultipleNegativesRankingLoss(encoder(), similarity_fct=lowered, **options)
+    assert_agree(*(comparison.step(FromEmbeddings(loss), inputs) for loss in (own, theirs)))
+    assert own.get_config_dict()["max_negative_gap"] == -0.1
+
+
+def test_hardness_a_gap_and_a_models_similarity_compile():
+    options = {"hardness_mode": "in_batch_negatives", "hardness_strength": 4.0, "max_negative_gap": 0.1}
+    model = encoder()
+    own = FromEmbeddings(ours.MultipleNegativesRankingLoss(model, similarity_fct=model.similarity, **options))
+    inputs = {"embeddings": [*views(0), views(1)[0]]}
+    assert_agree(comparison.step(compiled(own), inputs), comparison.step(own, inputs), 0)
 
 
 def test_mini_batches_by_tokens():
@@ -120,7 +183,12 @@ def test_a_scale_that_is_set_later_counts(name):
 @each_loss
 @pytest.mark.parametrize(
     "options",
-    [{"similarity_fct": util.euclidean_sim}, {"hardness_mode": "hard_negatives", "hardness_strength": 1.0}],
+    [
+        {"similarity_fct": util.euclidean_sim},
+        {"similarity_fct": with_similarity("manhattan").similarity},
+        {"similarity_fct": with_similarity("cosine").similarity_pairwise},
+        {"max_negative_gap": float("nan")},
+    ],
 )
 def test_refusals_name_the_option(name, options):
     message = f"{name}: {next(iter(options))} must"
@@ -129,7 +197,7 @@ def test_refusals_name_the_option(name, options):
     loss = getattr(ours, name)(encoder())
     for option, value in options.items():
         setattr(loss, option, value)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must"):
         loss(columns(2), None)
 
 
@@ -150,12 +218,13 @@ def test_state_dicts_load_in_both_directions(name):
 
 
 @each_loss
-def test_the_signature_is_the_peers_and_precision(name):
+def test_the_signature_is_the_peers_and_two_keywords(name):
     own, theirs = (
         [(x.name, x.default, x.kind) for x in inspect.signature(getattr(library, name)).parameters.values()]
         for library in (ours, losses)
     )
-    assert own == [*theirs, ("precision", "auto", inspect.Parameter.KEYWORD_ONLY)]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    assert own == [*theirs, ("max_negative_gap", None, keyword), ("precision", "auto", keyword)]
     assert issubclass(getattr(ours, name), getattr(losses, name))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from tests.peers import encoders
+from tests.peers import encoders, guides
 from tests.peers import rank as script
 from tests.peers.comparison import BOUNDS, FLOAT32, assert_agree, step
 from tests.peers.rank import RANKS, STEPS
@@ -89,6 +89,12 @@ def test_ranking_losses_on_a_last_batch(ranks, name, label, split):
     parts = [script.last_batch(script.embeddings, rank, split) for rank in range(RANKS)]
     _, peer = script.rankings(name, label)
     assert_is_the_whole_batch([found["embeddings"][name, label][split] for found in ranks], peer, parts)
+
+
+@pytest.mark.parametrize("label", [*guides.NAMES, *encoders.HARDNESS_MODES])
+def test_guides_and_hardness(ranks, label):
+    for found in ranks:
+        assert_agree(*found["options"][label])
 
 
 def test_a_world_size_that_is_not_the_groups_is_refused(ranks):
