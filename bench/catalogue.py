@@ -2,6 +2,7 @@
 
 from bench.adamw import ADAMW_WORKLOADS, MATMUL_BACKWARD
 from bench.batch_statistics import SIGREG_STEP, SINKHORN, VICREG_STEP
+from bench.guides import GUIDE_STEPS
 from bench.maxsim import MAXSIM_SCORES, MAXSIM_STEP, OWN_DOCS_STEP, SPLADE_STEP
 from bench.names import COMPILED, CUPY, FORCED
 from bench.retrieval import KMEANS_STEP, QUANTISED, RETRIEVAL_STEPS
@@ -23,8 +24,9 @@ MAIN = [
 OTHERS = [
     *(*WORKLOADS, *METRIC_STEPS, *SEARCH_STEPS, VICREG_STEP, SOFT_CROSS_ENTROPY_STEP),
     *(SINKHORN, *SOFTMAX_WORKLOADS, MATMUL_BACKWARD, MAXSIM_SCORES, OWN_DOCS_STEP),
+    *(*QUANTISED, KMEANS_STEP, *RETRIEVAL_STEPS, *GUIDE_STEPS),
 ]
-ALL = [*MAIN, *OTHERS, *QUANTISED, KMEANS_STEP, *RETRIEVAL_STEPS]
+ALL = [*MAIN, *OTHERS]
 # Those of `make bench`. Their compiled peers take seconds to build, where a large search's takes minutes.
 HEADLINE = [*AUTOCAST_WORKLOADS, MAXSIM_STEP, DINO_STEP, *FEW_QUERIES]
 
