@@ -67,7 +67,7 @@ def workload(name, targets, **more):
 
 
 MAXSIM_STEP = under_autocast(workload("maxsim", TWICE_EAGER, wrt=("query", "docs")))
-MAXSIM_SCORES = workload("maxsim-scores", [], types=("bfloat16",), tensor_cores=True)
+MAXSIM_SCORES = workload("maxsim-scores", [], types=("bfloat16",))
 OWN_DOCS_STEP = under_autocast(
     Workload(
         "maxsim-own",

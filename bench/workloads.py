@@ -27,7 +27,6 @@ class Workload:
     extra_peers: dict[str, Callable] = field(default_factory=dict)  # on tensors; they return gradients too
     types: tuple[str, ...] = ("bfloat16", "float32")
     tiny: tuple[int, int] = TINY
-    tensor_cores: bool = False  # bfloat16 takes the tile kernel, so the cuBLAS path is timed as well
     series: str = ""  # workloads of one series are plotted against their rows
     precision: str | None = None  # passed to cupyops only
     autocast: bool = False  # a training step on tensors under bfloat16 autocast, timed by the wall clock
@@ -97,7 +96,7 @@ def nt_xent(rows, ratio=None, **more):
         {"temperature": 0.5},
         ("z1", "z2"),
         {CHUNKED: plain_torch.nt_xent_in_chunks},
-        **{"types": ("bfloat16",), "tensor_cores": True, "series": "NT-Xent", **more},
+        **{"types": ("bfloat16",), "series": "NT-Xent", **more},
     )
 
 
@@ -148,7 +147,6 @@ WORKLOADS = [
         [Target(3, (EAGER,))],
         {"temperature": 0.2, "in_batch_negatives": False},
         ("query",),
-        tensor_cores=True,
     ),
     Workload(
         "clip",

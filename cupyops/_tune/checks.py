@@ -82,6 +82,18 @@ def info_nce(width: int, dtype: DType) -> None:
     _compare_loss(results, a, b, *_cross_entropy(SCALE * a.unit @ b.unit.T, np.arange(201)))
 
 
+def guided(width: int, dtype: DType) -> None:
+    """The guide's cosines are 0 or 1, so rounding decides nothing. It leaves out each row's own group."""
+    a, b = (Rows((330, width), dtype, seed) for seed in (0, 1))
+    groups = np.arange(330) % 7
+    guide = cupy.asarray(np.eye(width, dtype=dtype)[groups])
+    left_out = (groups[:, None] == groups) & ~np.eye(330, dtype=bool)
+    logits = np.where(left_out, -np.inf, SCALE * a.unit @ b.unit.T)
+    options = {"guide_query": guide, "guide_key": guide, "max_negative_gap": -0.5, "temperature": 1 / SCALE}
+    results = _with_gradients(ops.info_nce_loss)(a.on_device, b.on_device, **options)
+    _compare_loss(results, a, b, *_cross_entropy(logits, np.arange(330)))
+
+
 def transposed_classes(width: int, dtype: DType) -> None:
     a = Rows((201, width), dtype, 0)
     b = Rows((648, width), dtype, 1, order="F")
@@ -200,6 +212,7 @@ _FUSED = (
     _check(symmetric, NARROW, "bfloat16"),
     _check(info_nce, 250, "float16", 1),
     _check(info_nce, WIDE, "float16", 1),
+    _check(guided, WIDE, "bfloat16"),
     _check(transposed_classes, NARROW, "bfloat16"),
     _check(transposed_classes, WIDE, "bfloat16", 2),
     _check(search, NARROW, "bfloat16"),

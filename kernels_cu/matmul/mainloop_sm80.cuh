@@ -39,6 +39,7 @@ struct Resident {
   // The whole rows of B are at hand here, so a consumer can multiply by them again.
   template <class ColumnData>
   struct WhereWithRows : Where<ColumnData> {
+    static constexpr bool kDefersProducts = false;
     TileB b;
 
     // Adds `weights` times the slice's rows 16 k to 16 k + 15 to the thread's part of (rows, Width) sums.

@@ -120,6 +120,7 @@ struct ResidentSm90 : WarpSpecialized<Groups, Columns, Slices, Stages * Slices> 
   // Keeps the weights, so that their products can share a turn with the next tile's scores.
   template <class ColumnData>
   struct WhereWithRows : Where<ColumnData> {
+    static constexpr bool kDefersProducts = true;
     Weights& kept;
 
     template <class Sums>

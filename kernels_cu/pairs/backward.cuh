@@ -83,9 +83,12 @@ struct LossBackward : BackwardConsumer<Layout, Epilogue, Mask, OwnHasTerm, Other
   __device__ void accumulate(const Scores& scores, const Where& where, const Adjusted& adjusted) {
 #pragma unroll
     for (int k = 0; k < N / 4; ++k) {
-      Values<Fragment, R / 2> dlogits;
+      Values<Fragment, R / 2> dlogits{};
+      // Where no product stands between the steps, ptxas starts all at once, and with labels it then spills.
+      // Skipping the steps past the end keeps them apart.
+      const bool skips = Epilogue::kLabelled && Where::kDefersProducts && where.first + 16 * k >= where.end;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < 2 && !skips; ++half) {
         const int c = 4 * k + 2 * half;
         const auto left = adjusted(this->other(where.data, c));
         const auto right = adjusted(this->other(where.data, c + 1));

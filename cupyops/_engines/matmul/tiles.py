@@ -60,8 +60,8 @@ _SM90_RESIDENT = {
 }
 # 128 × 256 reads a quarter less from L2 than 128 × 128, and a sixth less from shared memory.
 _SM90_K_LOOP = ((2, 256, SLICE), (2, 128, SLICE), (1, 64, SLICE))
-# The registers that a backward pass may spend on scores, weights and sums. A lone warpgroup has room for all.
-_SM90_MAX_SUMS = {Kind.BACKWARD: 176, Kind.BACKWARD_WITH_IDS: 176, Kind.BACKWARD_WITH_LABELS: 144}
+_BACKWARD = (Kind.BACKWARD, Kind.BACKWARD_WITH_IDS, Kind.BACKWARD_WITH_LABELS)
+_SM90_MAX_SUMS = 176  # registers of a thread, for a backward pass's scores, weights and sums
 
 
 def sm80_tiles(of: Pass, card: Hardware, resident_width: int) -> list[Config]:
@@ -90,7 +90,7 @@ def sm90_tiles(of: Pass, card: Hardware, resident_width: int) -> list[Config]:
     tiles = []
     for groups, columns, slice_columns in _SM90_RESIDENT[of.kind] if resident_width else _SM90_K_LOOP:
         sums = 3 * columns // 4 + resident_width // 2
-        if resident_width and groups > 1 and sums > _SM90_MAX_SUMS.get(of.kind, sums):
+        if resident_width and of.kind in _BACKWARD and sums > _SM90_MAX_SUMS:
             continue
         shape = Config(
             "sm90",
