@@ -34,7 +34,7 @@ test-peers: $(PEERS)/installed
 
 # The torch layer on the oldest torch that is supported. The two slow files left out reach no more of torch.
 test-oldest-torch: $(OLDEST)/installed
-	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -n auto tests/torch_layer tests/modules tests/*/test_torch.py \
+	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -n auto tests/torch_layer tests/modules tests/*/test_torch.py tests/over_ranks/test_losses.py \
 		$(addprefix --ignore tests/torch_layer/,test_examples.py test_statistics_over_ranks.py) $(ARGS)
 
 lint: $(TEST)/installed

@@ -3,6 +3,7 @@
 import argparse
 import platform
 import sys
+from collections.abc import Sequence
 from functools import partial
 from importlib import metadata
 
@@ -78,14 +79,14 @@ def _report() -> int:
     return 0 if works else 1
 
 
-def main() -> int:
+def main(arguments: Sequence[str] = ()) -> int:
     parser = argparse.ArgumentParser(prog="python -m cupyops", description="Checks the installation.")
     tuning = parser.add_subparsers(dest="command").add_parser(
         "tune", help="check the kernels on this card, time their candidates, and save both in the profile"
     )
     tuning.add_argument("--quick", action="store_true", help="only check")
     tuning.add_argument("--device", type=int, default=0, metavar="N", help="(default: 0)")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if not options.command:
         return _report()
     if _has_problems():
@@ -100,4 +101,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -30,7 +30,7 @@ PATHS = {"general": nullcontext, "tuned": tuned_paths}
 
 
 def test_every_public_function_has_a_record():
-    assert {op.name for op in OPS} == set(ops.__all__) - {"value_and_grad"}
+    assert {op.name for op in OPS} == set(ops.__all__) - {"autotune", "value_and_grad"}
 
 
 @pytest.mark.parametrize("path", PATHS)

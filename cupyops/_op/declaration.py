@@ -18,12 +18,14 @@ from .._runtime.dtypes import FLOATS, DType
 from .._runtime.layout import Layout, Shape
 from .._runtime.memory import overlap, same_elements
 from .._runtime.plan import HostFloat, Plan, PlanCache, View
+from .._runtime.ranks import Ranks
 from .arguments import Rule, rules_of
-from .ranks import Ranks, check_same_rows
+from .ranks import check_same_rows
 from .tuner import Recorder, new_plan
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The op's arguments by name. An array is a View, a float a HostFloat, and any other is what it is.
+# While a plan is recorded, `ranks` is among them.
 Arguments: TypeAlias = SimpleNamespace
 
 
@@ -145,6 +147,12 @@ class Op:
             for (name, rule), value in zip(self.rules.items(), arguments, strict=True)
         }
 
+    def check_together(self, call: Call, args: Arguments) -> None:
+        self.check(call, args)
+        for name, rule in self.rules.items():
+            if rule.kind == "scalar" and isinstance(x := getattr(args, name), View) and x.size != 1:
+                raise ValueError(call.message(name, "have one element", f"shape {x.shape}"))
+
     def plan(self, call: Call, names: Sequence[str], values: Sequence[Any], task: Task) -> Plan:
         """`values` are the checked arguments `names`, then `grad` and `out` or None, then any saved state."""
         return self._plan(call, names, tuple(map(call.describe, values)), task)
@@ -169,14 +177,11 @@ class Op:
         assert call.device is not None
         plan = Plan(call.device)
         operands = [plan.operand(each) for each in described]
-        args = Arguments(**dict(zip(names, operands, strict=False)))
+        args = Arguments(**dict(zip(names, operands, strict=False)), ranks=task.ranks)
         grad, out, *saved = operands[len(names) :]
         if task.ranks:
             check_same_rows(call, task.ranks, self.same_rows or [task.ranks.rows])
-        self.check(call, args)
-        for name, rule in self.rules.items():
-            if rule.kind == "scalar" and isinstance(x := getattr(args, name), View) and x.size != 1:
-                raise ValueError(call.message(name, "have one element", f"shape {x.shape}"))
+        self.check_together(call, args)
         result = self.result(args)
         if isinstance(grad, View):
             call.broadcasts_to("grad", grad.shape, result.shape)

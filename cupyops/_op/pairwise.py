@@ -6,6 +6,7 @@ from .._engines import pairs
 from .._runtime.call import Call, Operand, Real
 from .._runtime.dtypes import FLOATS, compute_type, promote
 from .._runtime.plan import Plan, View
+from .._runtime.ranks import Ranks
 from .arguments import Rule
 from .declaration import Arguments, Function, Op, Request, Spec
 from .ranks import first_own_row
@@ -97,18 +98,18 @@ class PairsLoss(Op):
         rows = embeddings[0].shape[0] if embeddings[0].shape else 0
         return [Spec(self.objective.state_shape(rows), compute_type(promote(x.dtype for x in embeddings)))]
 
-    def record(self, plan: Plan, args: Arguments, request: Request) -> None:
+    def problem_of(self, args: Arguments, ranks: Ranks | None) -> pairs.Problem:
         own = self.arrays(args, self.differentiable)
         inputs = [self.of_all_ranks(args, name) for name in own]
         name, first = next(iter(own.items()))
         # Where the first input is gathered too, the anchors are a part of it and face their partners.
-        first_anchor, *others = (first_own_row(request.ranks, args, each) for each in own)
+        first_anchor, *others = (first_own_row(ranks, args, each) for each in own)
         first_key = others[0] - first_anchor if others else 0
-        problem = pairs.Problem(
+        return pairs.Problem(
             self.objective,
             inputs,
             anchors=range(first_anchor, first_anchor + first.shape[0]),
-            anchors_by_rank=request.ranks.rows[name] if request.ranks else first.shape[:1],
+            anchors_by_rank=ranks.rows[name] if ranks else first.shape[:1],
             scalars=[getattr(args, name) for name in self._scalars] or [1.0],
             scale_is_temperature=self._scale_is_temperature,
             normalize=getattr(args, "normalize", True),
@@ -118,12 +119,18 @@ class PairsLoss(Op):
                 name: getattr(args, name) for name, rule in self.rules.items() if rule.kind == "float"
             },
         )._replace(**self.problem(args, first_key))
-        gradients = pairs.Gradients(
+
+    def gradients_of(self, args: Arguments, request: Request) -> pairs.Gradients:
+        return pairs.Gradients(
             request.grad,
-            [request.gradients.get(name) for name in own],
+            [request.gradients.get(name) for name in self.arrays(args, self.differentiable)],
             [request.gradients.get(name) for name in self._scalars],
             later=request.differentiated and not request.gradients,
         )
+
+    def record(self, plan: Plan, args: Arguments, request: Request) -> None:
+        problem = self.problem_of(args, request.ranks)
+        gradients = self.gradients_of(args, request)
         pairs.run_pairs(plan, problem, request.value, request.state[0], request.resumed, gradients)
 
 

@@ -1,29 +1,13 @@
-"""A plan's view of a process group: the ranks' batch sizes, and the collectives that it can record."""
+"""What the ops with a process group share."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, Protocol
+from typing import Any
 
 from .._engines.map import record_assign
 from .._runtime.call import Call
 from .._runtime.dtypes import DType
-from .._runtime.plan import Plan, View
-
-
-class Ranks(Protocol):
-    """A process group, as cupyops.torch implements it. It is part of a plan's cache key."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def rows(self) -> dict[str, tuple[int, ...]]:
-        """Each rank's batch size, for the first argument and for every gathered one."""
-
-    def record_agreement(self, plan: Plan, function: str, sizes: dict[str, int]) -> None:
-        """Records a check that raises a ValueError on every rank unless all ranks have these sizes."""
-
-    def record_all_reduce(self, plan: Plan, x: View, operation: Literal["sum", "max"]) -> None:
-        """Records an in-place all-reduce of the dense x."""
+from .._runtime.plan import Plan
+from .._runtime.ranks import Ranks
 
 
 def check_same_rows(call: Call, ranks: Ranks, sets: Iterable[Iterable[str]]) -> None:

@@ -77,6 +77,7 @@ def new_plan(recorder: Recorder, *, may_tune: bool = True) -> Plan:
         known, ratio = choice.nearest_timing(problem.kind, _largest(plan.passes))
         path = known.winner if known and ratio <= choice.SIMILAR_SIZES else _BY_RULE
         other_paths = _other_paths(plan)
+    may_tune &= not plan.communicates
     if may_tune and _listeners and ratio >= choice.SIMILAR_SIZES and timing.can_time(recorder.device):
         return _Untuned(plan, recorder, problem)
     if path in other_paths:

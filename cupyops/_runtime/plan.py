@@ -47,6 +47,7 @@ class Plan:
         self.hardware = hardware(device)
         self.configs: dict[str, object] = {}  # how each matmul pass runs, by its name
         self.passes: dict[Any, Any] = {}  # the same, by the Pass that each was chosen for
+        self.communicates = False  # whether it holds collectives, and so must run once on every rank
         self.title = ""  # the call, for the log
         self.results: list[Layout] = []  # of the new arrays that the caller provides
         self.workspaces: list[int] = []  # bytes of scratch memory, likewise; one at most, as a rule

@@ -82,6 +82,8 @@ class Tuning:
     pairs_max_whole_row: int = 32768  # columns; up to this a block has whole rows, and so about 1,024 or more
     pairs_lean_block_width: int = 768  # rows this wide keep cuBLAS busy on blocks the size of their sums
     pairs_window_bytes: int = 128 << 20  # of the sums of one window of class weights
+    # Of all ranks' rows, that travel at once. The ranks must agree on it, so no profile may set it.
+    pairs_slice_items: int = 6 << 20
 
     # maxsim
     maxsim_chunk_bytes: int = 64 << 20  # of the maxima, staged tokens or lists of the documents at work
@@ -96,6 +98,9 @@ class Tuning:
     search_block_bytes: int = 128 << 20  # of one block of products from cuBLAS
     search_state_bytes: int = 192 << 20  # of what the queries of a chunk keep, in all splits
     search_split_chunk: int = 8192  # queries, where all would pass that; these still pay for staging the rows
+    search_travel_bytes: int = (
+        64 << 20
+    )  # of all ranks' queries and results in one round; the ranks must agree
     search_spare_candidates: int = 8  # beyond k, that are scored from the unrounded rows
     search_list_room: int = 128  # candidates that a list has room for, at least, after it is pruned
     search_split_cost_in_lists: int = 4  # a split of fewer rows than fill this many lists is not worth it

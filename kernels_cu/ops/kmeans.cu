@@ -26,6 +26,7 @@ struct CentroidParams {
   Matrix source, centroids;
   i64 unit;  // whether the centroids are normalised
   i64 draws, seed;
+  i64 first_row, all_rows;  // of the source among those of all ranks
 };
 
 template <class C>
@@ -41,15 +42,17 @@ __device__ void store_divided(const CentroidParams<C>& params, void* centroids, 
       row);
 }
 
-// From the source's own rows, or with `draws` from rows that the seed picks.
+// From the source's own rows, or with `draws` from rows that the seed picks. It skips those of other ranks.
 template <class C>
 __global__ void __launch_bounds__(kTeamThreads, 2)
     start_centroids(const __grid_constant__ CentroidParams<C> params, void* source, void* centroids) {
   const i64 number = min(params.rows.number(), params.centroids.rows - 1);
-  const MatrixRow row{params.source, source,
-                      params.draws ? permuted(number, params.source.rows, params.seed) : number};
+  const i64 chosen =
+      (params.draws ? permuted(number, params.all_rows, params.seed) : number) - params.first_row;
+  const bool own = u64(chosen) < u64(params.source.rows);
+  const MatrixRow row{params.source, source, own ? chosen : 0};
   const C divisor = params.unit ? maximum(sqrt(params.rows.squares(row)), kNormEps<C>) : 1;
-  if (number == params.rows.number()) store_divided(params, centroids, row, divisor);
+  if (own && number == params.rows.number()) store_divided(params, centroids, row, divisor);
 }
 
 // The source has each cluster's sum, and `starts` the running count of the points. A cluster without points,

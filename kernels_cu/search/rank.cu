@@ -9,6 +9,8 @@ struct PositiveParams {
   RowTeam<X> rows;
   Matrix queries, keys, copies, targets;
   i64 per_query, first_query, metric;
+  i64 key_rows;
+  i64 are_given;  // whether `keys` is just the positives' rows, in order; they may be other ranks' keys
 };
 
 // Without `targets`, each query's is its own place. There is at least one key. It leaves each positive's
@@ -22,9 +24,9 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
   const i64 row = number / params.per_query;
   const i64 target =
       targets ? params.targets.read_id(targets, row, number % params.per_query) : params.first_query + row;
-  const bool exists = target >= 0 && target < params.keys.rows;
+  const bool exists = params.are_given || (target >= 0 && target < params.key_rows);
   const Row query{params.queries, queries, row};
-  const Row key{params.keys, keys, exists ? target : 0};
+  const Row key{params.keys, keys, params.are_given ? number : exists ? target : 0};
 
   const Scaling<X, T> of_query(rows.squares(query), params.metric), of_key(rows.squares(key), params.metric);
   const auto add = [&](auto& sum, C q, C c) { sum[0] = fma(q * of_query.power, c * of_key.power, sum[0]); };
@@ -50,8 +52,9 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
   if (!rows.leads() || number != rows.number()) return;
   const bool ranked = exists && !isnan(score) && !isnan(factor);
   // No score is above NaN, and no index below 0.
-  positives[number] = {ranked ? score : not_a_number<C>(), ranked ? int(target) : 0};
-  ranks[number] = ranked ? 0 : params.keys.rows;
+  positives[number] = {ranked ? score : not_a_number<C>(),
+                       ranked ? int(min(max(target, 0ll), params.key_rows)) : 0};
+  ranks[number] = ranked ? 0 : params.key_rows;
   if (!Copies) ids[number] = id;
 }
 

@@ -98,6 +98,6 @@ def test_a_state_of_the_wrong_shape_is_refused_and_changes_nothing(name, shape, 
 
 
 def test_the_other_modules_and_the_memory_bank_store_nothing():
-    others = [getattr(nn, name)() for name in set(nn.__all__) - set(MODULES)]
+    others = [getattr(nn, name)() for name in set(nn.__all__) - {*MODULES, "ShardedArcFaceLoss"}]
     fixed_temperatures = [nn.NTXentLoss(memory_bank_size=(6, WIDTH)), nn.SupConLoss()]
     assert not any(module.state_dict() for module in others + fixed_temperatures)

@@ -2,10 +2,14 @@
 
 from itertools import product
 
+import open_clip
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from cupyops.torch.nn import ClipLoss
+from tests.over_ranks.counting import MIB, count_clip_module
 from tests.peers import encoders, guides
 from tests.peers import rank as script
 from tests.peers.comparison import BOUNDS, FLOAT32, assert_agree, step
@@ -100,3 +104,34 @@ def test_guides_and_hardness(ranks, label):
 def test_a_world_size_that_is_not_the_groups_is_refused(ranks):
     for rank, found in enumerate(ranks):
         assert f"rank and world_size must be {rank} and 2, as in torch.distributed" in found["refusal"]
+
+
+class Traffic(TorchDispatchMode):
+    """The larger array of each functional collective, which is what open_clip calls."""
+
+    moved = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if (
+            function.namespace == "_c10d_functional"
+            and "wait" not in function.name()
+            and "wrap" not in function.name()
+        ):
+            self.moved += max(result.nbytes, arguments[0].nbytes)
+        return result
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(("rows", "ranks", "share"), [(256, 8, 1), (512, 64, 1 / 2)])
+def test_clip_beside_open_clip_in_a_large_group(rows, ranks, share):
+    """It prints the figures of docs/distributed.md."""
+    ours = count_clip_module(ClipLoss, rows, ranks, precision="high")
+    theirs = count_clip_module(open_clip.ClipLoss, rows, ranks)
+    with Traffic() as traffic:
+        count_clip_module(open_clip.ClipLoss, rows, ranks)
+    theirs = theirs._replace(sent=traffic.moved * (ranks - 1) / ranks)
+    print(
+        *(f"peak {each.peak / MIB:.0f} MiB, sent {each.sent / MIB:.1f}" for each in (ours, theirs)), sep="\n"
+    )
+    assert ours.peak <= share * theirs.peak and ours.sent <= 0.55 * theirs.sent

@@ -31,7 +31,7 @@ def verify_sampled(path, query, corpus, **options):
     with card(multiprocessors=3), on(path), cupysim.trace() as trace:
         results = verify_topk(query, corpus, **options)
     names = kernel_names(trace)
-    assert any("Select" in name for name in names[names.index("merge_lists") :])
+    assert any(name.endswith(("Select", "Filtered")) for name in names[names.index("merge_lists") :])
     return results
 
 

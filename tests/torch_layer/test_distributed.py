@@ -15,13 +15,13 @@ from tests.torch_layer.tensors import array, normal
 WIDTHS = "must have the same width and type on every rank"
 REFUSALS = [
     f"nt_xent_loss: z1 {WIDTHS}, got 5 rows of 8 torch.float64 on rank 0, 5 rows of 7 torch.float64",
-    f"info_nce_loss: query {WIDTHS}",
+    "info_nce_loss: key must have width 7 like query",
     f"clip_loss: text {WIDTHS}",
-    f"enqueue: keys {WIDTHS}",
-    "nt_xent_loss: z2 must have the rows of z1 on each rank, (5, 5), got (5, 4)",
-    "siglip_loss: image must have the rows of text on each rank",
-    "supcon_loss: labels must have the rows of z on each rank",
-    "info_nce_loss: key_ids must have the rows of key on each rank",
+    "enqueue: keys must be rows of shape (8,)",
+    "nt_xent_loss: z2 must have shape (5, 8) like z1, got (4, 8)",
+    "siglip_loss: text must have shape (4, 8) like image",
+    "supcon_loss: labels must have shape (4,)",
+    "info_nce_loss: key_ids must have shape (5,)",
 ]
 
 
@@ -89,7 +89,7 @@ def check_queue(position, queue):
 
 def check_refusals(found):
     for message, start in zip(found["refusals"], REFUSALS, strict=True):
-        assert message.startswith(start)
+        assert message.replace("rank 1 refused its arguments: ", "").startswith(start)
     assert "on every rank" in found["ids on one rank"]
     assert "on every rank" in found["negatives on one rank"]
 

@@ -9,6 +9,7 @@ import torch
 
 import cupysim
 from tests.process import ROOT, python
+from tests.selection import essential
 
 EXAMPLES = ROOT / "examples"
 
@@ -52,13 +53,30 @@ def test_dino_beats_the_untrained_network(run):
     assert after > before + 5
 
 
+def torchrun(name, ranks, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    program = [*(["-m", "cupysim"] if cupysim.installed() else []), EXAMPLES / name, *arguments]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return python(*launcher, f"--nproc-per-node={ranks}", *program, simulate=False, **loopback).stdout
+
+
 def moco(*arguments):
     """Its output and the number of ranks. NCCL needs a GPU for each."""
     ranks = 2 if cupysim.installed() else min(torch.cuda.device_count(), 2)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    program = [*(["-m", "cupysim"] if cupysim.installed() else []), EXAMPLES / "moco.py", *arguments]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    return python(*torchrun, f"--nproc-per-node={ranks}", *program, simulate=False, **loopback).stdout, ranks
+    return torchrun("moco.py", ranks, *arguments), ranks
+
+
+@essential
+@pytest.mark.sim
+def test_sharded_classes_resume_on_another_number_of_ranks_as_if_they_had_not_stopped(tmp_path):
+    def last_loss(ranks, folder, steps):
+        printed = torchrun(
+            "sharded_classes.py", ranks, f"--checkpoint={tmp_path / folder}", f"--steps={steps}"
+        )
+        return float(re.findall(r"loss ([\d.]+)", printed)[-1])
+
+    halfway = last_loss(2, "resumed", 5)
+    assert halfway > last_loss(3, "resumed", 5) == pytest.approx(last_loss(1, "whole", 10), rel=1e-4)
 
 
 def test_moco_runs_under_torchrun_and_queues_the_keys_of_all_ranks():

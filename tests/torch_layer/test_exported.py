@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.export.passes import move_to_device_pass
 
-from tests.torch_layer.exported.program import FOLDER, PROGRAMS, inputs
+from cupyops._runtime import tuning
+from tests.ranks import on_ranks
+from tests.torch_layer.exported.program import FOLDER, PROGRAMS, WITH_GROUP, inputs
 from tests.torch_layer.tensors import DEVICE, normal, on_device
 
 ROWS = 12  # the graphs were exported with 9
@@ -33,4 +35,19 @@ def test_a_released_graph_gives_what_its_program_gives_today(name):
     if DEVICE != "cpu":
         program = move_to_device_pass(program, DEVICE)
     with torch.set_grad_enabled(not name.endswith("writes")):
-        torch.testing.assert_close(*map(values_and_gradients, (program.module(), PROGRAMS[name])))
+        torch.testing.assert_close(
+            *map(values_and_gradients, (program.module(), (PROGRAMS | WITH_GROUP)[name]))
+        )
+
+
+def with_group(rank):
+    """Today's program takes slices, where the graphs gather."""
+    with tuning.override(pairs_slice_items=400):
+        for name in WITH_GROUP:
+            test_a_released_graph_gives_what_its_program_gives_today(name)
+    return rank
+
+
+@pytest.mark.sim
+def test_released_graphs_with_a_group(tmp_path):
+    assert on_ranks(with_group, 2, tmp_path) == [0, 1]

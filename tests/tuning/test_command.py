@@ -170,7 +170,7 @@ def test_ctrl_c_stops_the_children_and_keeps_the_profile(tmp_path, profile_file)
         "import signal, sys, cupyops.__main__ as main, cupyops._tune.command as command\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"command.child_command = lambda device, job: {json.dumps(waiting)}\n"
-        "sys.exit(main.main())"
+        "sys.exit(main.main(sys.argv[1:]))"
     )
     arguments = [sys.executable, "-m", "cupysim", parent, "tune"]
     with subprocess.Popen(

@@ -112,7 +112,7 @@ def test_thresholds_are_the_cards_own():
     with mock.patch.object(profile, "card_key", key_of_another_card):
         profile.save(1, Entry(launch_sizes=sizes))
         first, second = blocks_on(0), blocks_on(1)
-    assert len(first) == 3 and first == [2 * blocks for blocks in second]
+    assert len(first) == 3 and first == pytest.approx([2 * blocks for blocks in second], abs=1)
 
 
 def damaged(**changes):

@@ -6,19 +6,17 @@ from ..._runtime import params
 from ..._runtime.blas import record_gemm
 from ..._runtime.dtypes import FLOAT16
 from ..._runtime.launch import Hardware, Launch
-from ..._runtime.layout import WARP, Team, ceil_div, ceil_log2
+from ..._runtime.layout import WARP, ceil_div
 from ..._runtime.plan import Plan, View
 from ..matmul import fuses
 from .consumers import Splits
 from .cuts import Cut, cut
 from .guide import Marks
 from .logits import BlockLogits, CublasLogits, FusedLogits
+from .merge import BLOCK_FACTS, BLOCK_THREADS, LEVEL_UNIT, Merge, record_merges
 from .table import Partials, Region, Staged, Sums, Table, intersection, shifted, total_rows
 
-_THREADS = 256
 _MAX_RESCALED = 4  # two regions, each in two directions
-_LEVEL_UNIT = 2**14
-_ASSUMES = (f"kBlockThreads == {_THREADS}", f"kLevelUnit == {_LEVEL_UNIT}")
 
 
 def _cuts(table: Table, window: range, card: Hardware) -> list[Cut]:
@@ -104,23 +102,11 @@ class Blocks:
         totals = self._totals[region.rows]
         first_column = table.windows[0].start if table.streamed else region.columns.start
         are_first = block.columns.start == first_column, block.rows.start == region.rows.start
-        directions = [
-            {
-                "source": place,
-                "splits": splits,
-                "count": len(rows),
-                "target": rows.start - region.rows.start,
-                "fresh": fresh,
-            }
+        merges = [
+            Merge(place, splits, len(rows), rows.start - region.rows.start, fresh)
             for (rows, splits, _), place, fresh in zip(found, places, are_first, strict=False)
         ]
-        team = Team(ceil_log2(min(ceil_div(max(each.splits for each in found), 4), WARP)))
-        grid = ceil_div(max(len(each.rows) for each in found) * team.size, _THREADS), len(directions)
-        kernel = table.epilogue_kernel(
-            "blocks.cu", "merge_block", forward=True, assumes=_ASSUMES, with_parameters=False
-        )
-        packed = params.pack(team=team, directions=[directions[0], directions[-1]])
-        self._plan.launch(Launch(kernel, grid, _THREADS, packed), self._partials, totals)
+        record_merges(self._plan, table, merges, self._partials, totals)
         return Partials(block.rows, 1, totals[shifted(block.rows, -region.rows.start)])
 
     def backward(
@@ -187,11 +173,11 @@ class Blocks:
             return staged.rows(rows), 1.0
         if self._leveled is None:
             self._leveled = self._plan.empty(staged.memory.shape, table.dtype)
-            kernel = table.kernel("blocks.cu", "level_rows", table.dtype, assumes=_ASSUMES)
-            blocks = ceil_div(table.params.rows * WARP, _THREADS)
-            launch = Launch(kernel, blocks, _THREADS, params.pack(table=table.params))
+            kernel = table.kernel("blocks.cu", "level_rows", table.dtype, assumes=BLOCK_FACTS)
+            blocks = ceil_div(table.params.rows * WARP, BLOCK_THREADS)
+            launch = Launch(kernel, blocks, BLOCK_THREADS, params.pack(table=table.params))
             self._plan.launch(launch, staged.stats, staged.memory, self._leveled)
-        return self._leveled[rows], 1 / _LEVEL_UNIT
+        return self._leveled[rows], 1 / LEVEL_UNIT
 
     def _rescale(self, sums: View, summed: Sequence[Sums]) -> None:
         pitch = self._table.params.pitch
@@ -199,10 +185,10 @@ class Blocks:
             range(each.start * pitch, (each.start + len(each.rows)) * pitch) for each in summed if each.rows
         ]
         if spans:
-            kernel = self._table.kernel("blocks.cu", "rescale_sums", self._table.compute, assumes=_ASSUMES)
+            kernel = self._table.kernel("blocks.cu", "rescale_sums", self._table.compute, assumes=BLOCK_FACTS)
             packed = params.pack(written=spans + [range(0)] * (_MAX_RESCALED - len(spans)))
             grid = self._plan.hardware.multiprocessors, len(spans)
-            self._plan.launch(Launch(kernel, grid, _THREADS, packed), self._staged.stats, sums)
+            self._plan.launch(Launch(kernel, grid, BLOCK_THREADS, packed), self._staged.stats, sums)
 
     def _new_partials(self, count: int) -> View:
         return self._plan.empty((count, self._table.epilogue.partial), self._table.compute)

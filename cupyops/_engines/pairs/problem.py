@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..._runtime.dtypes import DType, product_type, promote
 from ..._runtime.layout import Shape
 from ..._runtime.plan import HostFloat, View
 
@@ -33,6 +34,10 @@ class Epilogue(NamedTuple):
     @property
     def term_size(self) -> int:
         return _TERM_FIELDS + self.coefficients
+
+    def values_of(self, terms: View) -> View:
+        """A Term's value follows its coefficients."""
+        return terms.mT[self.coefficients]
 
 
 class Objective(NamedTuple):
@@ -68,6 +73,14 @@ class Problem(NamedTuple):
     max_negative_gap: View | HostFloat | None = None
     guides: Sequence[View] = ()  # another model's rows for each input, on whose cosines the gap is taken
 
+    @property
+    def input_type(self) -> DType:
+        return promote(x.dtype for x in self.inputs)
+
+    @property
+    def product_type(self) -> DType:
+        return product_type(self.input_type, self.precision)
+
 
 class Gradients(NamedTuple):
     """Where the gradients go. None is one that is not wanted."""
@@ -76,3 +89,12 @@ class Gradients(NamedTuple):
     inputs: Sequence[View | None]
     scalars: Sequence[View | None]
     later: bool  # whether a later call may resume from the state, and want any of them
+
+    @property
+    def wanted(self) -> list[int]:
+        """The inputs that have a gradient to write."""
+        return [i for i, x in enumerate(self.inputs) if x and x.size]
+
+    def of_parameters(self, problem: Problem) -> bool:
+        """Whether the forward pass must find those of the scale and the bias."""
+        return any(self.scalars) or (self.later and any(isinstance(x, View) for x in problem.scalars))

@@ -15,10 +15,9 @@ def run_pairs(
 ) -> None:
     """`value` is a scalar or has each term. The forward pass writes `state`, and is left out if `resumed`."""
     card = plan.hardware
-    on_device = any(isinstance(x, View) for x in problem.scalars)
-    table = arrange(problem, card, parameter_grads=any(gradients.scalars) or (gradients.later and on_device))
+    table = arrange(problem, card, gradients.of_parameters(problem))
     each_term, total = (value, None) if problem.reduction == "none" else (None, value)
-    wanted = [i for i, x in enumerate(gradients.inputs) if x and x.size]
+    wanted = gradients.wanted
 
     resident = bool(resident_width(table.dtype, table.loop_width, card))
     one_sweep = not resident and allows_one_sweep(table, card)

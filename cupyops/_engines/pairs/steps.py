@@ -64,13 +64,13 @@ class Steps:
         self._measured |= window == table.windows[-1]
 
         inputs, spans = self._of_window(problem.inputs, window, others=first)
-        (host_scale, scale), (host_bias, bias) = map(host_and_device, _padded(problem.scalars, 2))
-        ids = _padded(problem.ids)
+        (host_scale, scale), (host_bias, bias) = map(host_and_device, padded(problem.scalars, 2))
+        ids = padded(problem.ids)
         copied = range(0 if first else window.start, window.stop if copies else window.start)
         fields = {
             "table": table.params,
             "normalize": problem.normalize,
-            "inputs": _matrices(spans, inputs),
+            "inputs": matrices(spans, inputs),
             "ids": [vector(x) for x in ids],
             "targets": vector(problem.targets),
             "target_rows": problem.target_rows,
@@ -80,7 +80,7 @@ class Steps:
             "copied": copied,
             "with_scalars": first,
         }
-        sources = (*_padded(inputs), *ids, problem.targets, scale, bias, host_scale, host_bias)
+        sources = (*padded(inputs), *ids, problem.targets, scale, bias, host_scale, host_bias)
         target = staged.memory if first else staged.rows(window) if copies else None
         record_stage(
             plan,
@@ -119,14 +119,14 @@ class Steps:
             rows=rows,
             splits=splits,
             width=table.width,
-            inputs=_matrices(table.inputs, problem.inputs),
+            inputs=matrices(table.inputs, problem.inputs),
         )
         assumes = [f"kTermThreads == {_THREADS}"]
         kernel = table.epilogue_kernel(
             "terms.cu", "make_terms", table.input_type, forward=True, assumes=assumes
         )
         launch = Launch(kernel, ceil_div(len(rows) * team.size, _THREADS), _THREADS, packed)
-        inputs = _padded(problem.inputs)
+        inputs = padded(problem.inputs)
         self._plan.launch(
             launch, *inputs, self.staged.stats, memory, self._state, values, *table.parameters.values()
         )
@@ -135,17 +135,22 @@ class Steps:
         """The coefficients of some rows alone, whose dlogits follow at once."""
         self._total_terms(self._table.terms_of(rows), 1, (None, None, None), True, False)
 
-    def total(self, value: View | None, *, coefficients: bool, share_max: bool = False) -> None:
-        """The loss, the scalars' gradients, and with `coefficients` those of all rows."""
+    def total(
+        self, value: View | None, *, coefficients: bool, share_max: bool = False, is_counted: bool = False
+    ) -> None:
+        """The loss, the scalars' gradients, and with `coefficients` those of all rows.
+
+        Unless the stats have the count of all ranks' terms, the table must have the rows of all.
+        """
         problem = self._problem
         table = self._table
         staged = self.staged
         # Without anchors of its own, a rank has nothing to divide.
         ranks = len(problem.anchors_by_rank) if problem.reduction == "mean" and problem.anchors else 1
-        if ranks > 1 and not table.epilogue.counts_all_rows:
+        if ranks > 1 and not (table.epilogue.counts_all_rows or is_counted):
             rows = range(table.params.rows)
             self._for_each_row("count_anchors", table.compute, len(rows), rows, staged.stats, staged.ids)
-        results = (value, *_padded(self._gradients.scalars, 2))
+        results = (value, *padded(self._gradients.scalars, 2))
         self._total_terms(range(table.params.terms), ranks, results, coefficients, share_max)
 
     def _total_terms(
@@ -212,10 +217,10 @@ class Steps:
             width=table.width,
             normalize=problem.normalize,
             sums_have_row_scale=sums_have_row_scale,
-            inputs=_matrices(table.inputs, problem.inputs),
-            gradients=_matrices(spans, gradients),
+            inputs=matrices(table.inputs, problem.inputs),
+            gradients=matrices(spans, gradients),
             sums_in_use=len(places),
-            sums=[each or Sums(range(0), 0, 0) for each in _padded(places, MAX_SUMS)],
+            sums=[each or Sums(range(0), 0, 0) for each in padded(places, MAX_SUMS)],
         )
         assumes = [
             f"kFinishThreads == {_THREADS}",
@@ -231,17 +236,17 @@ class Steps:
         )
         shared = _THREADS * table.compute.itemsize + threads // team.size * _FINISH_ROW_BYTES
         launch = Launch(kernel, ceil_div(members, threads), threads, packed, shared)
-        self._plan.launch(launch, *_padded(problem.inputs), stats, sums, *_padded(gradients))
+        self._plan.launch(launch, *padded(problem.inputs), stats, sums, *padded(gradients))
 
     def _share(self, rows: int, pitch: int, arrays: Sequence[View]) -> RowShare:
         items = PACK_BYTES // self._table.dtype.itemsize
         return share_rows(self._plan.hardware, rows, items, pitch, self._table.input_type, arrays)
 
     def _of_window(
-        self, matrices: Sequence[View | None], window: range, *, others: bool
+        self, arrays: Sequence[View | None], window: range, *, others: bool
     ) -> tuple[list[View | None], list[range]]:
         """A matrix for each input, and its rows in the table. The last is cut to the window."""
-        *leading, last = matrices
+        *leading, last = arrays
         *spans, rows = self._table.inputs
         if last and self._table.streamed:
             last = last[shifted(window, -rows.start)]
@@ -270,19 +275,19 @@ def _sources(
     return None, None
 
 
-def _rows(matrices: Sequence[View | None]) -> int:
-    return sum(x.shape[0] for x in matrices if x)
+def _rows(arrays: Sequence[View | None]) -> int:
+    return sum(x.shape[0] for x in arrays if x)
 
 
 def _team(members: int, most: int) -> Team:
     return Team(ceil_log2(min(members, most)))
 
 
-def _padded(items: Sequence[Any], count: int = _MAX_INPUTS) -> list[Any]:
+def padded(items: Sequence[Any], count: int = _MAX_INPUTS) -> list[Any]:
     return [*items, *[None] * (count - len(items))]
 
 
-def _matrices(spans: Sequence[range], matrices: Sequence[View | None]) -> dict[str, Any]:
+def matrices(spans: Sequence[range], arrays: Sequence[View | None]) -> dict[str, Any]:
     """Matrices at these rows of the table."""
-    starts = [rows.start if x else 0 for x, rows in zip(_padded(matrices), _padded(spans), strict=True)]
-    return {"at": [matrix(x) for x in _padded(matrices)], "first_in_table": starts}
+    starts = [rows.start if x else 0 for x, rows in zip(padded(arrays), padded(spans), strict=True)]
+    return {"at": [matrix(x) for x in padded(arrays)], "first_in_table": starts}

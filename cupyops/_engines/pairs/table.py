@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..._runtime.dtypes import DType, compute_type, product_type, promote
+from ..._runtime.dtypes import DType, compute_type
 from ..._runtime.launch import Hardware, Kernel, template
 from ..._runtime.layout import PACK_BYTES, round_up
 from ..._runtime.plan import HostFloat, View
@@ -16,6 +16,7 @@ from .problem import Epilogue, Problem
 
 # The layout of RowStats.
 _NUMBERS = 11  # for the whole table
+COUNTED = _NUMBERS - 1  # the last of them, an int
 _ROW_FIELDS = 3  # for every row
 _TERM_FIELDS = 4  # for a row with a term, before its coefficients
 ROW_SCALE, INVERSE_NORM = range(2)
@@ -240,8 +241,8 @@ def arrange(problem: Problem, card: Hardware, parameter_grads: bool) -> Table:
         if both_ways and not whole:
             regions.append(Region(spans[1][anchors.start : anchors.stop], spans[0]))
 
-    input_type = promote(x.dtype for x in inputs)
-    dtype = product_type(input_type, problem.precision)
+    input_type = problem.input_type
+    dtype = problem.product_type
     width = inputs[0].shape[1]
     pitch = round_up(max(width, 1), PACK_BYTES // dtype.itemsize)
     # A guide marks its pairs a block at a time, so narrow rows too take the path of wide ones.

@@ -4,11 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 from ..._runtime import params
+from ..._runtime.dtypes import INT32
 from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import WARP, ceil_div
 from ..._runtime.plan import HostFloat, Plan, View
 from ..matmul import Operand, matrix, vector
-from .problem import CORPUS_STEP, INT32, MAX_PER_QUERY, Problem
+from .problem import CORPUS_STEP, MAX_PER_QUERY, Problem
 from .rows import TEAM_THREADS, RowTeams
 
 _FILE = "search/filter.cu"

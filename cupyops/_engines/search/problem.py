@@ -2,15 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..._runtime.dtypes import BFLOAT16, FLOATS, INT64, DType, compute_type, product_type, promote
 from ..._runtime.plan import View
 from ..matmul import Kind, matrix
 
 MAX_K = 1024
 MAX_PER_QUERY = 1024  # excluded rows, or answers
-INT32 = np.dtype(np.int32)
 # The positions in these two are the C++ enums' values.
 METRICS = ("cosine", "dot", "euclidean", "hamming")
 MATCHES = ("other", "same", "earlier")
@@ -35,6 +32,7 @@ class Problem(NamedTuple):
     largest: bool = True
     match: str = "other"  # what it asks of the ids, if there are any
     mask: View | None = None  # of the corpus
+    answers: View | None = None  # the row of each target, where those may lie before or after the corpus
 
     @property
     def has_bits(self) -> bool:

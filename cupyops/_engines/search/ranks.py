@@ -1,13 +1,13 @@
 """How many rows score above a query's positive, or above each of its answers."""
 
 from ..._runtime import params
-from ..._runtime.dtypes import INT64
+from ..._runtime.dtypes import INT32, INT64
 from ..._runtime.launch import Kernel, Launch, template
 from ..._runtime.layout import PACK_BYTES, ceil_div, round_up
 from ..._runtime.plan import Plan, View
 from ..map import record_assign
 from ..matmul import Kind, matrix
-from .problem import CORPUS_STEP, INT32, MAX_PER_QUERY, Problem, Selector
+from .problem import CORPUS_STEP, MAX_PER_QUERY, Problem, Selector
 from .rows import TEAM_THREADS, RowTeams
 from .run import Search
 from .streamed import StreamedSearch, streams
@@ -106,17 +106,25 @@ def _score_positives(
     """It leaves either the positives' `fingerprints`, or `copies` of their rows."""
     query = problem.query[place]
     own_targets = targets and targets[place]
+    per_query = ranks.size // len(place)
+    keys = (
+        problem.answers[range(place.start * per_query, place.stop * per_query)]
+        if problem.answers
+        else problem.corpus
+    )
     fields = {
         "queries": problem.matrix(query),
-        "keys": problem.matrix(problem.corpus),
+        "keys": problem.matrix(keys),
         "copies": matrix(copies),
         "targets": matrix(own_targets),
-        "per_query": ranks.size // len(place),
+        "per_query": per_query,
         "first_query": place.start,
         "metric": problem.metric_code,
+        "key_rows": problem.corpus.shape[0],
+        "are_given": problem.answers is not None,
     }
     expression = template(
         "score_positives", problem.input_type, problem.dtype, problem.row_type, copies is not None
     )
     launch = RowTeams.of(problem).launch("search/rank.cu", expression, fields, teams=ranks.size)
-    plan.launch(launch, query, problem.corpus, own_targets, positives, ranks, fingerprints, copies)
+    plan.launch(launch, query, keys, own_targets, positives, ranks, fingerprints, copies)

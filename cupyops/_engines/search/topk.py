@@ -2,6 +2,7 @@
 
 import math
 
+from ..._runtime.dtypes import INT32
 from ..._runtime.launch import template
 from ..._runtime.layout import ceil_log2, round_up
 from ..._runtime.plan import Plan, View
@@ -9,7 +10,7 @@ from ..._runtime.tuning import TUNING
 from ..map import record_assign
 from ..matmul import Kind, matrix, vector
 from .filters import BOUNDS_ITEMS, Filters, record_bounds, record_excluded
-from .problem import CORPUS_STEP, INT32, MATCHES, MAX_K, ListShape, Problem, Selector
+from .problem import CORPUS_STEP, MATCHES, MAX_K, ListShape, Problem, Selector
 from .rows import RowTeams
 from .run import Search, scores_per_turn
 from .streamed import StreamedSearch, streams

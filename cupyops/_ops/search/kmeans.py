@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeAlias
 import cupy
 
 from ..._engines import search
+from ..._engines.map import record_assign
 from ..._engines.matmul import matrix
 from ..._engines.scatter import scatter_sum
 from ..._op.arguments import Precision, Rule
@@ -36,13 +37,8 @@ class _KMeans(Op):
 
     def check(self, call: Call, args: Arguments) -> None:
         check_rows(call, **self.arrays(args))
-        rows, width = args.x.shape
         if args.init:
-            call.shape("init", args.init.shape, (args.k, width))
-        elif args.k > rows:
-            raise ValueError(
-                call.message("k", f"be at most the {rows} rows of x, unless init is given", args.k)
-            )
+            call.shape("init", args.init.shape, (args.k, args.x.shape[1]))
 
     def result(self, args: Arguments) -> Spec:
         dtype = compute_type(promote(x.dtype for x in self.arrays(args).values()))
@@ -56,27 +52,63 @@ class _KMeans(Op):
         centroids = request.value
         (labels,) = request.state
         assert centroids
-        source = args.init or x
-        plan.launch(_launch("start_centroids", args, source, centroids), source, centroids)
-        if not labels.size:
+        ranks = request.ranks
+        self._start(plan, args, centroids)
+        if not (labels.size or ranks):
             return
-        weights = _inverse_norms(plan, x) if args.metric == "cosine" and args.iterations else None
-        problem = search.Problem(x, centroids, args.metric, args.precision)
-        search.find_nearest(plan, problem, labels)
-        for _ in plan.loop(range(args.iterations if x.size else 0)):
+        weights = (
+            _inverse_norms(plan, x) if args.metric == "cosine" and args.iterations and labels.size else None
+        )
+
+        def assign() -> None:
+            if labels.size:
+                search.find_nearest(plan, search.Problem(x, centroids, args.metric, args.precision), labels)
+
+        assign()
+        for _ in plan.loop(range(args.iterations if centroids.size else 0)):
             sums = plan.empty(centroids.shape, centroids.dtype)
             starts = scatter_sum(plan, x[None], labels[None], sums[None], weights)
+            starts = starts or record_assign(plan, plan.empty((1, args.k + 1), INT64), 0)
+            for each in (sums, starts) if ranks else ():
+                args.ranks.record_all_reduce(plan, each, "sum")
             plan.launch(_launch("move_centroids", args, sums, centroids), sums, starts, centroids)
-            search.find_nearest(plan, problem, labels)
+            assign()
+
+    def _start(self, plan: Plan, args: Arguments, centroids: View) -> None:
+        """With a group, each rank brings the rows that it has, and the first rank any `init`."""
+        ranks = args.ranks
+        counts = ranks.rows["x"] if ranks else args.x.shape[:1]
+        rank = ranks.rank if ranks else 0
+        call = Call(self.name)
+        if not args.init and args.k > sum(counts):
+            raise ValueError(
+                call.message("k", f"be at most the {sum(counts)} rows of x, unless init is given", args.k)
+            )
+        if not args.init and sum(counts) >= 2**32:
+            raise ValueError(call.message("init", "be given if all ranks have 2^32 rows or more", None))
+        if ranks:
+            record_assign(plan, centroids, 0.0)
+        source = args.init or args.x
+        if source.shape[0] and not (args.init and rank):
+            first_row = 0 if args.init else sum(counts[:rank])
+            plan.launch(
+                _launch("start_centroids", args, source, centroids, first_row, sum(counts)), source, centroids
+            )
+        if ranks and centroids.size:
+            ranks.record_all_reduce(plan, centroids, "sum")
 
 
-def _launch(name: str, args: Arguments, source: View, centroids: View) -> Launch:
+def _launch(
+    name: str, args: Arguments, source: View, centroids: View, first_row: int = 0, all_rows: int = 0
+) -> Launch:
     fields = {
         "source": matrix(source),
         "centroids": matrix(centroids),
         "unit": args.metric == "cosine",
         "draws": args.init is None,
         "seed": args.seed,
+        "first_row": first_row,
+        "all_rows": all_rows,
     }
     teams = search.RowTeams(centroids.shape[1], centroids.dtype, centroids.dtype)
     return teams.launch(_FILE, template(name, centroids.dtype), fields, teams=args.k)

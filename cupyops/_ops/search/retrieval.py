@@ -11,12 +11,11 @@ from ..._op.arguments import Integers, Precision, Rule, array_rule
 from ..._op.declaration import Arguments, Function, Op, Request, Spec
 from ..._op.pairwise import check_one_width
 from ..._runtime.call import Array, Call, Operand, host_scalar
-from ..._runtime.dtypes import BOOLS, FLOATS, INT64, TypeSet, compute_type
+from ..._runtime.dtypes import BOOLS, FLOATS, INT64, UINT8, TypeSet, compute_type
 from ..._runtime.plan import Plan, View
 
 _INT8 = np.dtype(np.int8)
-_UINT8 = np.dtype(np.uint8)
-_SEARCHED = TypeSet(f"int8, uint8, {FLOATS.description}", FLOATS.dtypes | {_INT8, _UINT8})
+_SEARCHED = TypeSet(f"int8, uint8, {FLOATS.description}", FLOATS.dtypes | {_INT8, UINT8})
 _BOUNDS = ("min_score", "max_score")
 
 
@@ -47,7 +46,7 @@ def _check_searched(call: Call, metric: str, **arrays: View) -> None:
             raise TypeError(
                 call.message(name, "be packed bits, uint8 or int8, if metric is 'hamming'", x.dtype)
             )
-        if metric != "hamming" and x.dtype == _UINT8:
+        if metric != "hamming" and x.dtype == UINT8:
             needed = f"be int8, {FLOATS.description}, unless metric is 'hamming'"
             raise TypeError(call.message(name, needed, x.dtype))
     if metric == "hamming" and first.dtype != second.dtype:
@@ -153,7 +152,9 @@ class _PositiveRank(Op):
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:
         assert request.value
-        problem = search.Problem(args.query, args.key, args.metric, args.precision)
+        problem = search.Problem(
+            args.query, args.key, args.metric, args.precision, answers=getattr(args, "answers", None)
+        )
         search.find_ranks(plan, problem, args.targets, request.value, by_index=args.ties == "index")
 
 
@@ -255,3 +256,9 @@ def positive_rank(
         [2, 0]
     """
     return POSITIVE_RANK.forward(query, key, targets, metric, precision, ties)
+
+
+# For one shard of the keys: the answers come as rows, since other ranks may have them.
+RANK_OF_ROWS = _PositiveRank()
+RANK_OF_ROWS.name = POSITIVE_RANK.name
+RANK_OF_ROWS.rules = POSITIVE_RANK.rules | {"answers": POSITIVE_RANK.rules["key"]}

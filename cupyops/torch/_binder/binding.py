@@ -22,18 +22,28 @@ from .._interop.internals import (
     requires_grad_is_known,
 )
 from .._interop.library import snapshot
+from .._interop.roll_call import check_group, refusing_together
 from . import autograd, passes
 from .operators import Operators
+from .over_ranks import OverRanks, check_own_arguments
 from .precision import allows_rounding
 from .ranks import Gathering, gather_arguments, owners_of, with_ranks
 from .schema import Inputs, Schema
 
 
 class Binding:
-    def __init__(self, op: Op, *, added: tuple[str, ...] = (), alias: str = "") -> None:
+    def __init__(
+        self,
+        op: Op,
+        *,
+        added: tuple[str, ...] = (),
+        alias: str = "",
+        over_ranks: Callable[[Any], OverRanks] | None = None,
+    ) -> None:
         """`added` names the arguments that came after the operator was released.
 
         `alias` is a further name for the operators, which a graph that was exported earlier may hold.
+        `over_ranks` makes the operator for calls with a group. Without it, their arrays are gathered first.
         """
         names = list(op.rules)
         schema = Schema(op, added)
@@ -45,6 +55,7 @@ class Binding:
             self._ungrouped = Operators(op, schema, f"{op.name}_capturable", op.capturable)
         if alias:
             Operators(op, schema, alias, op.capturable)
+        self._over_ranks = over_ranks(op) if over_ranks else None
         self._not_gathered = [None] * len(op.gathered_names)
         # The positions of some arguments among a call's values.
         self._differentiable = [names.index(name) for name in op.differentiable]
@@ -55,8 +66,32 @@ class Binding:
 
     def __call__(self, *arguments: Any, group: Any = None, local: tuple[str, ...] = ()) -> Tensor:
         """Takes the arguments of the op's `def` in order. `local` names those that are not gathered."""
+        if group is None:
+            return self._route(self._values(arguments), None, local)
+        return self._with_group(arguments, group, local)[0]
+
+    def _with_group(self, arguments: Sequence[Any], group: Any, local: tuple[str, ...]) -> list[Tensor]:
+        check_group(TracedCall(self.op.name), group)
+        with refusing_together(group):
+            return self._route_with_group(self._values(arguments), group, local)
+
+    def _route_with_group(self, values: list[Any], group: Any, local: tuple[str, ...]) -> list[Tensor]:
         op = self.op
-        values = self._values(arguments)
+        over_ranks = self._over_ranks
+        wrt_is_known = requires_grad_is_known()
+        if over_ranks is None or not (wrt_is_known or over_ranks.takes_unknown_gradients()):
+            return [self._route(values, group, local)]
+        values, _ = self._checked_and_gathered(values, None, ())
+        self._scheduled_floats_as_tensors(values)
+        wrt = (
+            self._requiring_grad([values[i] for i in self._differentiable])
+            if wrt_is_known
+            else op.differentiable
+        )
+        return over_ranks(values[: len(op.rules)], group, local, wrt)
+
+    def _route(self, values: list[Any], group: Any, local: tuple[str, ...]) -> Tensor:
+        op = self.op
         if is_tracing():
             return self._dispatch(values, group, local)
         gathering = None
@@ -81,8 +116,10 @@ class Binding:
         value: Tensor = results if saves_state else results[0]
         return value
 
-    def value_and_state(self, *arguments: Any) -> list[Tensor]:
+    def value_and_state(self, *arguments: Any, group: Any = None) -> list[Tensor]:
         """Op.value_and_state, on tensors."""
+        if group is not None:
+            return self._with_group(arguments, group, ())
         values, _ = self._checked_and_gathered(self._values(arguments), None, ())
         if not is_tracing():
             forward, slots = passes.find(self.op, Task(save=True), (*values, None, None))
@@ -107,10 +144,7 @@ class Binding:
         if op.elementwise and sharded.is_any(values):
             return sharded.elementwise(TracedCall(op.name), self, dict(zip(op.rules, values, strict=True)))
         values, gathering = self._checked_and_gathered(values, group, local)
-        for i in self._scalars:
-            # An operator's float is a constant of its graph, so one that follows a schedule goes as a tensor.
-            if isinstance(values[i], float) and not has_static_value(values[i]):
-                values[i] = values[0].new_ones((), dtype=torch.float64) * values[i]
+        self._scheduled_floats_as_tensors(values)
         operators = self.operators(gathering)
 
         wrt = self._requiring_grad([values[i] for i in self._differentiable])
@@ -121,6 +155,12 @@ class Binding:
         if wrt or (torch.is_grad_enabled() and not wrt_is_known):
             self._copy_overwritable(values, snapshot)
         return operators.forward(inputs)
+
+    def _scheduled_floats_as_tensors(self, values: list[Any]) -> None:
+        """An operator's float is a constant of its graph."""
+        for i in self._scalars:
+            if isinstance(values[i], float) and not has_static_value(values[i]):
+                values[i] = values[0].new_ones((), dtype=torch.float64) * values[i]
 
     def _requiring_grad(self, differentiable: Sequence[Any]) -> tuple[str, ...]:
         if not torch.is_grad_enabled():
@@ -152,6 +192,8 @@ class Binding:
                 named[name] = x.detach()
         if group is None:
             return [*named.values(), *self._not_gathered], None
+        if op.gathered and not (is_tracing() or any(map(needs_dispatcher, values))):
+            check_own_arguments(op, list(named.values()))
         gathered, gathering = gather_arguments(call, op, group, named, local)
         return [*named.values(), *gathered], gathering
 

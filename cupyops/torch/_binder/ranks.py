@@ -1,6 +1,8 @@
 """A call's process group: as its passes carry it, and as its plan sees it."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -11,15 +13,13 @@ from torch import Tensor
 
 from ..._op.declaration import Op, Task
 from ..._runtime.call import Call
+from ..._runtime.layout import Layout
+from ..._runtime.memory import array_at
 from ..._runtime.plan import Plan, View
+from ..._runtime.ranks import Collective
+from .._interop import collectives
 from .._interop.cuda import named_device
-from .._interop.distributed import (
-    check_group,
-    gather,
-    numbers_by_rank,
-    on_each_rank,
-    own_share,
-)
+from .._interop.distributed import agree, gather, own_share
 from .._interop.internals import process_group
 
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
@@ -39,15 +39,14 @@ def gather_arguments(
 ) -> tuple[list[Tensor | None], Gathering]:
     """Each of the op's gathered arrays, or None if it is absent or `local`."""
     if not op.gathered:  # its plan does all its communication
-        check_group(call, group)
         return [], Gathering(group.group_name, None)
     sent = [name for name in op.gathered if named[name] is not None and name not in local]
-    joined, rows = gather(call, group, {name: named[name] for name in _counted(op, sent)}, len(sent))
+    joined, rows = gather(call, group, {name: named[name] for name in counted_names(op, sent)}, len(sent))
     gathered = dict(zip(sent, joined, strict=True))
     return [gathered.get(name) for name in op.gathered], Gathering(group.group_name, rows)
 
 
-def _counted(op: Op, sent: list[str]) -> list[str]:
+def counted_names(op: Op, sent: list[str]) -> list[str]:
     """The arguments whose sizes the ranks exchange. A mean needs the first's, gathered or not."""
     first = next(iter(op.rules))
     return sent if first in sent or not sent else [*sent, first]
@@ -95,23 +94,65 @@ def return_to_owners(
     return [owner.receive(x) for owner, x in zip(owners, gradients, strict=True)]
 
 
+class _UnderWay(threading.local):
+    def __init__(self) -> None:
+        self.by_result: dict[int, Any] = {}
+
+
+_under_way = _UnderWay()
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A step of a plan, which starts a collective behind the work on the current stream."""
+
+    group: str
+    collective: Collective
+    layouts: tuple[Layout, Layout]
+    device: int
+
+    def __call__(self, *addresses: int) -> None:
+        result, source = (
+            torch.from_dlpack(array_at(address, layout, self.device))
+            for address, layout in zip(addresses, self.layouts, strict=True)
+        )
+        work = collectives.run(self.collective, result, source, process_group(self.group), async_op=True)
+        _under_way.by_result[addresses[0]] = work
+
+
+def _wait(result: int, source: int) -> None:
+    """With NCCL the stream waits, and the host does not. The source is named so that the plan keeps it."""
+    _under_way.by_result.pop(result).wait()
+
+
+def _flat(x: View) -> View:
+    assert x.layout.is_dense
+    return x.strided((x.size,), (x.dtype.itemsize,))
+
+
 class Group(NamedTuple):
     """`Ranks`, for the process group of this name. A plan outlives a group, so each step looks it up."""
 
     name: str
     rank: int
+    size: int
     counts: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @classmethod
+    def with_rows(cls, group: "dist.ProcessGroup", rows: Mapping[str, Sequence[int]]) -> "Group":
+        counts = tuple((name, tuple(each)) for name, each in rows.items())
+        return cls(group.group_name, group.rank(), group.size(), counts)
 
     @classmethod
     def of(cls, op: Op, values: Sequence[Any], gathering: Gathering) -> "Group":
         members = process_group(gathering.group)
-        names = _counted(op, _sent(op, values))
+        names = counted_names(op, _sent(op, values))
         if gathering.rank_rows is None:
             named = dict(zip(op.rules, values, strict=False))
             rows = [named[name].shape[:1] * members.size() for name in names]
         else:
             rows = gathering.rank_rows.tolist()
-        return cls(gathering.group, members.rank(), tuple(zip(names, map(tuple, rows), strict=True)))
+        return cls.with_rows(members, dict(zip(names, rows, strict=True)))
 
     @property
     def rows(self) -> dict[str, tuple[int, ...]]:
@@ -121,15 +162,20 @@ class Group(NamedTuple):
         plan.add(partial(self._agree, Call(function), sizes), plan.device)
 
     def record_all_reduce(self, plan: Plan, x: View, operation: Literal["sum", "max"]) -> None:
-        assert x.layout.is_dense
-        plan.call(partial(self._all_reduce, operation), x.strided((x.size,), (x.dtype.itemsize,)))
+        plan.communicates = True
+        plan.call(partial(self._all_reduce, operation), _flat(x))
+
+    def record_start(self, plan: Plan, collective: Collective, result: View, source: View) -> None:
+        plan.communicates = True
+        layouts = _flat(result).layout, _flat(source).layout
+        plan.add(_Start(self.name, collective, layouts, plan.device), result, source)
+
+    def record_wait(self, plan: Plan, result: View, source: View) -> None:
+        plan.add(_wait, result, source)
 
     def _agree(self, call: Call, sizes: dict[str, int], device: int) -> None:
         """An all-reduce of arrays that differ in size would hang, or end the process."""
-        every = numbers_by_rank(list(sizes.values()), process_group(self.name), named_device(device))
-        for name, by_rank in zip(sizes, every, strict=True):
-            if len(set(by_rank)) > 1:
-                raise ValueError(call.message(name, "be the same on every rank", on_each_rank(by_rank)))
+        agree(call, process_group(self.name), named_device(device), sizes)
 
     def _all_reduce(self, operation: str, x: cupy.ndarray) -> None:
         """The current stream waits for it, so the next launch sees the result."""

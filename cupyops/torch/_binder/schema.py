@@ -28,7 +28,10 @@ class Inputs(NamedTuple):
 
 
 class Schema:
-    def __init__(self, op: Op, added: Sequence[str]) -> None:
+    def __init__(self, op: Op, added: Sequence[str], *, with_gathered: bool = True) -> None:
+        """Without `with_gathered` it has only the op's own arguments."""
+        gathered = op.gathered_names if with_gathered else []
+
         def of_kind(*kinds: str) -> list[str]:
             return [name for name, rule in op.rules.items() if rule.kind in kinds]
 
@@ -38,15 +41,16 @@ class Schema:
 
         self._scalars = of_kind("scalar")
         self._floats_or_arrays = [name for name, rule in op.rules.items() if rule.or_array]
-        self.value_names = [*op.rules, *op.gathered_names]
+        self.value_names = [*op.rules, *gathered]
         types = {name: type_of(name) for name in of_kind("array")}
-        types |= dict.fromkeys([*self._scalars, *op.gathered_names], "Tensor?")
+        types |= dict.fromkeys([*self._scalars, *gathered], "Tensor?")
         types |= {f"host_{name}": "float" for name in self._scalars}
         types |= {name: type_of(name) for name in of_kind(*_OPTION_TYPES)}
         types |= {f"{name}_array": "Tensor?" for name in self._floats_or_arrays}
-        types |= {} if op.saves_always else {"save": "bool"}
-        types |= {} if op.gathered is None else {"group": "str?"}
-        if op.gathered:
+        if with_gathered:
+            types |= {} if op.saves_always else {"save": "bool"}
+            types |= {} if op.gathered is None else {"group": "str?"}
+        if gathered:
             types["rank_rows"] = "Tensor?"
             added = added if "rank_rows" in added else [*added, "rank_rows"]
         defaults = {name: {**op.defaults, "save": True}.get(name) for name in added}
@@ -58,8 +62,9 @@ class Schema:
 
         first = [f"{types[name]} {name}" for name in released]
         last = [f"{types[name]} {name}={default!r}".replace("'", '"') for name, default in defaults.items()]
+        self.arguments = ", ".join(first + last)
         self.with_gradients = f"({', '.join([*first, 'int[] wrt', *last])}) -> Tensor[]"
-        self.forward = f"({', '.join(first + last)}) -> ({', '.join(['Tensor'] * (1 + op.saved_arrays))})"
+        self.forward = f"({self.arguments}) -> ({', '.join(['Tensor'] * (1 + op.saved_arrays))})"
         self.backward = (
             f"({', '.join([*first, 'Tensor grad, Tensor[] saved, int[] wrt', *last])}) -> Tensor[]"
         )

@@ -1,88 +1,128 @@
 """All-gather of rows and reduce-scatter of their gradients. A rank may have any number of rows."""
 
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._runtime.call import Call, type_name
+from ..._runtime.call import Call
+from . import collectives
 from .bridge import CUPY_TYPES
 from .call import TorchCall
 from .internals import copy_each, process_group, size_known_at_run_time
 from .library import no_second_derivative, register
+from .roll_call import check_group, on_each_rank, roll_call
 
 _MAX_TENSORS = 7  # the most that one call compares between ranks
 _TYPES = list(CUPY_TYPES)
-# torch 2.13 renamed both, and warns of the names that 2.11 has.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-
-def check_group(call: Call, group: object) -> None:
-    if not isinstance(group, dist.ProcessGroup):
-        needed = "be None or a process group that this rank is in"
-        raise TypeError(call.message("group", needed, type_name(group)))
 
 
 def gather(
-    call: Call, group: "dist.ProcessGroup", tensors: dict[str, Tensor], joined: int
+    call: Call, group: "dist.ProcessGroup", tensors: dict[str, Tensor], count: int
 ) -> tuple[list[Tensor], Tensor]:
-    """The first `joined` tensors over all ranks, with no gradient, and on the host each one's rows by rank.
+    """The first `count` tensors over all ranks, with no gradient, and on the host each one's rows by rank.
 
     Unless each of the tensors has one width and type on all ranks, every rank gets a ValueError.
     """
     check_group(call, group)
     detached = [x.detach() for x in tensors.values()]
-    *gathered, rows = _gather(detached, joined, call.name, " ".join(tensors), group.group_name, group.size())
+    *gathered, rows = _gather(detached, count, call.name, " ".join(tensors), group.group_name, group.size())
     return gathered, rows
 
 
-def numbers_by_rank(own: Sequence[Any], group: "dist.ProcessGroup", device: torch.device) -> list[list[Any]]:
-    """All ranks' values of each of these integers, or tuples of integers."""
-    # Where the group can send host memory, the host need not wait for the device.
-    sent = torch.tensor([own], device="cpu" if "cpu:" in dist.get_backend_config(group) else device)
-    return _joined(sent, [1] * group.size(), group).transpose(0, 1).tolist()
+def type_code(dtype: torch.dtype) -> int:
+    return _TYPES.index(dtype)
 
 
-def on_each_rank(by_rank: Sequence[object]) -> str:
-    return ", ".join(f"{each} on rank {rank}" for rank, each in enumerate(by_rank))
+def agree(
+    call: Call,
+    group: "dist.ProcessGroup",
+    device: torch.device,
+    same: Mapping[str, Any],
+    own: Sequence[int] = (),
+) -> list[list[int]]:
+    """Raises on every rank unless they have the `same` values. Gives each of the numbers `own` by rank."""
+    every = roll_call(call, group, device, [*map(_as_number, same.values()), *own])
+    for (name, value), by_rank in zip(same.items(), every, strict=False):
+        if len(set(by_rank)) > 1:
+            got = on_each_rank([_like(value, number) for number in by_rank])
+            raise ValueError(call.message(name, "be the same on every rank", got))
+    return every[len(same) :]
+
+
+def _as_number(value: Any) -> int:
+    """Eight letters tell the values of any option apart."""
+    if isinstance(value, torch.dtype):
+        return type_code(value)
+    if isinstance(value, int):
+        return value
+    return int(
+        struct.unpack(
+            "q",
+            struct.pack("d", value + 0.0) if isinstance(value, float) else struct.pack("8s", value.encode()),
+        )[0]
+    )
+
+
+def _like(value: Any, number: int) -> Any:
+    """The inverse of `_as_number`, for a value of that type."""
+    packed = struct.pack("q", number)
+    if isinstance(value, str):
+        return repr(packed.rstrip(b"\0").decode())
+    return (
+        _TYPES[number]
+        if isinstance(value, torch.dtype)
+        else struct.unpack("d", packed)[0]
+        if isinstance(value, float)
+        else type(value)(number)
+    )
 
 
 class _Metadata(NamedTuple):
     """A tensor's description for the other ranks. It is all 0 for a tensor that was not given."""
 
     rows: int = 0
-    given: int = 0
+    axes: int = 0
     width: int = 0
     dtype: int = 0
 
     def __str__(self) -> str:
-        return f"{self.rows} rows of {self.width} {_TYPES[self.dtype]}" if self.given else "none"
+        axes = f" in {self.axes} axes" * (self.axes > 2)
+        return f"{self.rows} rows of {self.width} {_TYPES[self.dtype]}{axes}" if self.axes else "none"
 
 
-def _rows_by_rank(call: Call, tensors: dict[str, Tensor], group: "dist.ProcessGroup") -> list[list[int]]:
-    """Each tensor's rows on each rank. The message has a fixed size, so no mistake leaves a rank waiting."""
-    own = [_Metadata(len(x), 1, math.prod(x.shape[1:]), _TYPES.index(x.dtype)) for x in tensors.values()]
+def compare(
+    call: Call, group: "dist.ProcessGroup", tensors: dict[str, Tensor], terms: Sequence[int] = ()
+) -> tuple[list[list[int]], bool]:
+    """Each tensor's rows on each rank, and whether all ranks have brought `terms`, and the same ones."""
+    own = [_Metadata(len(x), x.ndim, math.prod(x.shape[1:]), type_code(x.dtype)) for x in tensors.values()]
     spare = _MAX_TENSORS - len(own)
-    every = numbers_by_rank(own + [_Metadata()] * spare, group, next(iter(tensors.values())).device)
-    for name, by_rank in zip([*tensors, *["the optional tensors"] * spare], every, strict=True):
+    numbers = [number for each in own + [_Metadata()] * spare for number in each]
+    device = next(iter(tensors.values())).device
+    every = roll_call(call, group, device, [*numbers, len(terms), *terms])
+    rows = []
+    for i, name in enumerate([*tensors, *["the optional tensors"] * spare]):
+        by_rank = [_Metadata(*each) for each in zip(*every[4 * i : 4 * i + 4], strict=True)]
         if any(each[1:] != by_rank[0][1:] for each in by_rank):
-            got = on_each_rank([_Metadata(*each) for each in by_rank])
-            raise ValueError(call.message(name, "have the same width and type on every rank", got))
-    return [[rows for rows, *_ in by_rank] for by_rank in every[: len(own)]]
+            raise ValueError(
+                call.message(name, "have the same width and type on every rank", on_each_rank(by_rank))
+            )
+        rows.append([each.rows for each in by_rank])
+    return rows[: len(own)], bool(terms) and all(len(set(each)) == 1 for each in every[len(numbers) :])
 
 
-def _joined(x: Tensor, rows: Sequence[int], group: "dist.ProcessGroup") -> Tensor:
+def joined(x: Tensor, rows: Sequence[int], group: "dist.ProcessGroup") -> Tensor:
     """The rows of all ranks. A collective takes parts of one size, so each is padded to the longest."""
     parts = x.new_empty((len(rows) * max(rows), *x.shape[1:]))
     own = x.new_empty((max(rows), *x.shape[1:]))
     if parts.numel():
         own[: len(x)] = x
         # As bytes, since the backends lack some integer types.
-        _all_gather(parts.view(-1).view(torch.uint8), own.view(-1).view(torch.uint8), group=group)
+        collectives.run("gather", parts.view(-1).view(torch.uint8), own.view(-1).view(torch.uint8), group)
     return parts if min(rows) == max(rows) else torch.cat(_unpadded(parts, rows))
 
 
@@ -91,7 +131,7 @@ def _unpadded(parts: Tensor, rows: Sequence[int]) -> list[Tensor]:
 
 
 def _run_gather(
-    tensors: list[Tensor], joined: int, function: str, arguments: str, group: str, ranks: int
+    tensors: list[Tensor], count: int, function: str, arguments: str, group: str, ranks: int
 ) -> list[Tensor]:
     call = TorchCall(function)
     members = process_group(group)
@@ -99,20 +139,20 @@ def _run_gather(
         name: torch.atleast_1d(call.array(name, x))
         for name, x in zip(arguments.split(), tensors, strict=True)
     }
-    rows = _rows_by_rank(call, named, members)
-    gathered = [_joined(x, each, members) for x, each in zip(named.values(), rows[:joined], strict=False)]
+    rows, _ = compare(call, members, named)
+    gathered = [joined(x, each, members) for x, each in zip(named.values(), rows[:count], strict=False)]
     return [*gathered, torch.tensor(rows, device="cpu")]
 
 
 def _fake_gather(
-    tensors: list[Tensor], joined: int, function: str, arguments: str, group: str, ranks: int
+    tensors: list[Tensor], count: int, function: str, arguments: str, group: str, ranks: int
 ) -> list[Tensor]:
-    gathered = [x.new_empty((size_known_at_run_time(), *x.shape[1:])) for x in tensors[:joined]]
+    gathered = [x.new_empty((size_known_at_run_time(), *x.shape[1:])) for x in tensors[:count]]
     return [*gathered, tensors[0].new_empty((len(tensors), ranks), dtype=torch.int64, device="cpu")]
 
 
-def _run_even_gather(tensors: list[Tensor], joined: int, function: str, *others: Any) -> list[Tensor]:
-    *gathered, rows = _run_gather(tensors, joined, function, *others)
+def _run_even_gather(tensors: list[Tensor], count: int, function: str, *others: Any) -> list[Tensor]:
+    *gathered, rows = _run_gather(tensors, count, function, *others)
     if (rows != rows[:, :1]).any():
         needed = "have the same rows on every rank in this graph (export it again to lift that)"
         raise ValueError(Call(function).message("the tensors", needed, on_each_rank(rows.T.tolist())))
@@ -120,9 +160,9 @@ def _run_even_gather(tensors: list[Tensor], joined: int, function: str, *others:
 
 
 def _fake_even_gather(
-    tensors: list[Tensor], joined: int, function: str, arguments: str, group: str, ranks: int
+    tensors: list[Tensor], count: int, function: str, arguments: str, group: str, ranks: int
 ) -> list[Tensor]:
-    return [x.new_empty((ranks * (*x.shape, 1)[0], *x.shape[1:])) for x in tensors[:joined]]
+    return [x.new_empty((ranks * (*x.shape, 1)[0], *x.shape[1:])) for x in tensors[:count]]
 
 
 _GATHER = "(Tensor[] tensors, int joined, str function, str arguments, str group, int ranks) -> Tensor[]"
@@ -141,7 +181,7 @@ def _own_share(gradient: Tensor, group: str, rank_rows: Tensor | None = None, ow
     else:
         parts = gradient.new_zeros((len(rows) * max(rows), *gradient.shape[1:]))
         copy_each(_unpadded(parts, rows), gradient.split(rows))
-    _reduce_scatter(share, parts, group=members)
+    collectives.run("scatter", share, parts, members)
     return share[: rows[members.rank()]]
 
 

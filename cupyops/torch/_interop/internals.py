@@ -88,3 +88,9 @@ def process_group(name: str) -> "dist.ProcessGroup":
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """`copy_` for each pair, in few launches."""
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def is_averaged_by_ddp(parameter: Tensor) -> bool:
+    """Whether the running forward pass is that of a DistributedDataParallel which has this parameter."""
+    ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return ddp is not None and any(each is parameter for each in ddp._module_parameters)

@@ -9,12 +9,13 @@ from ..._ops.losses import contrastive
 from ..._runtime.call import Call, Real
 from .._binder import Binding
 from .._interop.docs import with_shared_docs
+from .._ranks.contrastive import Contrastive
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _ADDED = ("precision", "save")
-_nt_xent_loss = Binding(contrastive.NT_XENT, added=_ADDED)
+_nt_xent_loss = Binding(contrastive.NT_XENT, added=_ADDED, over_ranks=Contrastive)
 _info_nce_loss = Binding(
     contrastive.INFO_NCE,
     added=(
@@ -22,10 +23,13 @@ _info_nce_loss = Binding(
         *("hardness", "max_negative_gap_array", "guide_query", "guide_key", "guide_negatives"),
         *("gathered_guide_key", "gathered_guide_negatives"),
     ),
+    over_ranks=Contrastive,
 )
-_clip_loss = Binding(contrastive.CLIP, added=_ADDED)
-_siglip_loss = Binding(contrastive.SIGLIP, added=_ADDED)
-_supcon_loss = Binding(contrastive.SUPCON, added=(*_ADDED, "gathered_z", "gathered_labels"))
+_clip_loss = Binding(contrastive.CLIP, added=_ADDED, over_ranks=Contrastive)
+_siglip_loss = Binding(contrastive.SIGLIP, added=_ADDED, over_ranks=Contrastive)
+_supcon_loss = Binding(
+    contrastive.SUPCON, added=(*_ADDED, "gathered_z", "gathered_labels"), over_ranks=Contrastive
+)
 
 
 @with_shared_docs

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from ..._ops.training import queue as ring
-from ..._runtime.dtypes import INTEGERS
+from ..._runtime.dtypes import INTEGERS, NUMBERS_AND_BOOL
 from .._interop import distributed
 from .._interop.bridge import to_cupy
 from .._interop.call import TorchCall, TracedCall
 from .._interop.cuda import in_torchs_memory
+from .._interop.internals import is_tracing
 from .._interop.library import register
+from .._interop.roll_call import check_group, refusing_together
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -25,16 +27,23 @@ def _run(queue: Tensor, keys: Tensor, position: int) -> None:
     in_torchs_memory(queue.get_device(), lambda: ring.enqueue(arrays[0], arrays[1], position))
 
 
-def _run_at(queue: Tensor, keys: Tensor, position: Tensor) -> None:
-    """torch's own indexing serves, since the host never learns the position."""
+def _check(queue: Tensor, keys: Tensor, position: int | Tensor) -> None:
     call = TorchCall("enqueue")
-    ring.check_rows(call, call.array("queue", queue).shape, call.array("keys", keys).shape)
-    if call.cupy_type("position", position) not in INTEGERS.dtypes or position.numel() != 1:
+    shapes = (call.array(name, x, NUMBERS_AND_BOOL).shape for name, x in (("queue", queue), ("keys", keys)))
+    ring.check_rows(call, *shapes)
+    if not isinstance(position, Tensor):
+        call.integer("position", position, 0, len(queue) - 1)
+    elif call.cupy_type("position", position) not in INTEGERS.dtypes or position.numel() != 1:
         got = f"shape {tuple(position.shape)} and {position.dtype}"
         raise TypeError(call.message("position", "be an integer, or a tensor of one integer", got))
-    if torch.iinfo(position.dtype).max < len(queue) - 1:
+    elif torch.iinfo(position.dtype).max < len(queue) - 1:
         needed = f"have a type that can count the queue's {len(queue)} rows"
         raise TypeError(call.message("position", needed, position.dtype))
+
+
+def _run_at(queue: Tensor, keys: Tensor, position: Tensor) -> None:
+    """torch's own indexing serves, since the host never learns the position."""
+    _check(queue, keys, position)
     rows = position.to(queue.device, torch.int64).reshape(()) + torch.arange(len(keys), device=queue.device)
     queue.index_copy_(0, rows % len(queue), keys.to(queue.dtype, copy=True))  # keys may be part of the queue
 
@@ -66,12 +75,16 @@ def enqueue(
     writes the keys of all ranks, in rank order. No gradient is recorded.
     """
     call = TracedCall("enqueue")
-    queue = call.array("queue", queue)
-    keys = call.array("keys", keys)
-    if not isinstance(position, Tensor):
-        position = call.integer("position", position)
-    with torch.no_grad():
+    if group is not None:
+        check_group(call, group)
+    with refusing_together(group), torch.no_grad():
+        queue = call.array("queue", queue)
+        keys = call.array("keys", keys)
+        if not isinstance(position, Tensor):
+            position = call.integer("position", position)
         if group is not None:
+            if not is_tracing():  # before the first collective, so that a refusal reaches all ranks
+                _check(queue, keys, position)
             (keys,), _ = distributed.gather(call, group, {"keys": keys}, 1)
         (_enqueue_at if isinstance(position, Tensor) else _enqueue)(queue, keys, position)
     if isinstance(position, Tensor):

@@ -8,6 +8,7 @@ from ._classifiers import ArcFaceLoss, CosFaceLoss
 from ._dino import DINOLoss, KoLeoLoss
 from ._image_text import ClipLoss, SigLipLoss
 from ._metric import MultiSimilarityLoss, SupConLoss
+from ._sharded import ShardedArcFaceLoss
 from ._two_views import BarlowTwinsLoss, NTXentLoss, VICRegLoss
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "KoLeoLoss",
     "MultiSimilarityLoss",
     "NTXentLoss",
+    "ShardedArcFaceLoss",
     "SigLipLoss",
     "SupConLoss",
     "VICRegLoss",

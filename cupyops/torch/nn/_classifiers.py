@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ class _MarginSoftmaxLoss(LabelledLoss):
 
     def _loss(self, embeddings: Tensor, labels: Tensor, reduction: Reduction) -> Tensor:
         follow(self, self.W, embeddings)
-        margins = {"arc_margin": 0.0, self._margin_argument: self.margin}
+        margins: dict[str, Any] = {"arc_margin": 0.0, self._margin_argument: self.margin}
         return margin_softmax_loss(
             embeddings,
             self.W.t(),

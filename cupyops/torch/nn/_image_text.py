@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._op.arguments import Precision
 from ..._runtime.call import Call
+from .._interop.roll_call import refusing_together
 from .._losses.contrastive import clip_loss, siglip_loss
 from ._shared import call_of, checked_precision, sum_over_ranks, world
 
@@ -94,10 +95,11 @@ class ClipLoss(_ImageTextLoss):
         logit_bias: Tensor | float | None = None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
-        if isinstance(logit_bias, Tensor) and logit_bias.numel() != 1:
-            got = f"shape {tuple(logit_bias.shape)}"
-            raise ValueError(call_of(self).message("logit_bias", "have one element", got))
         group = self._group()
+        with refusing_together(group):
+            if isinstance(logit_bias, Tensor) and logit_bias.numel() != 1:
+                got = f"shape {tuple(logit_bias.shape)}"
+                raise ValueError(call_of(self).message("logit_bias", "have one element", got))
         loss = clip_loss(
             image_features, text_features, logit_scale, normalize=False, precision=self.precision, group=group
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._op.arguments import Precision
 from ..._runtime.call import Call
 from .._interop import distributed
+from .._interop.roll_call import refusing_together
 from .._losses.barlow import barlow_twins_loss
 from .._losses.contrastive import info_nce_loss, nt_xent_loss
 from .._losses.cosine import normalize
@@ -173,8 +174,9 @@ class VICRegLoss(torch.nn.Module):
 
     def forward(self, z_a: Tensor, z_b: Tensor) -> Tensor:
         call = call_of(self)
-        shape = tuple(call.tensor("z_a", z_a).shape)
-        call.shape("z_b", tuple(call.tensor("z_b", z_b).shape), shape, like="z_a")
+        with refusing_together(world(self.gather_distributed)):
+            shape = tuple(call.tensor("z_a", z_a).shape)
+            call.shape("z_b", tuple(call.tensor("z_b", z_b).shape), shape, like="z_a")
         if len(shape) <= 2:
             return self._at_one_position(z_a, z_b)
         positions = zip(z_a.flatten(1, -2).unbind(1), z_b.flatten(1, -2).unbind(1), strict=True)

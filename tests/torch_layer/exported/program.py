@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import cupyops.torch as layer
 
@@ -98,6 +99,29 @@ def second_writes(a, b, labels, temperature):
 
 # By file. Only the examples for "training" required grad. "writes" were exported under no_grad, without which
 # torch cannot load them.
+def first_with_group(a, b, labels, temperature):
+    group = {"group": dist.group.WORLD}
+    return [
+        layer.nt_xent_loss(a, b, temperature=temperature, **group),
+        layer.info_nce_loss(a, b, temperature=0.2, negatives=-b, key_ids=labels, reduction="none", **group),
+        layer.clip_loss(a, b, 1 / temperature, **group),
+        layer.siglip_loss(a, b, 1 / temperature, -2.0, **group),
+    ]
+
+
+def second_with_group(a, b, labels, temperature):
+    group = {"group": dist.group.WORLD}
+    return [
+        *first_with_group(a, b, labels, temperature),
+        layer.info_nce_loss(a, b, negatives=-b, gather_negatives=True, **group),
+        layer.supcon_loss(a, labels, temperature=temperature, **group),
+        layer.vicreg_loss(a, b, **group),
+        layer.sinkhorn_center(a.detach(), **group),
+    ]
+
+
+# For two ranks.
+WITH_GROUP = {"release1_group_training": first_with_group, "release2_group_training": second_with_group}
 PROGRAMS = {
     "release1_inference": first_release,
     "release1_training": first_release,
@@ -118,7 +142,7 @@ def inputs(rows, requires_grad):
 def export(name):
     class Program(torch.nn.Module):
         def forward(self, a, b, labels, temperature):
-            return PROGRAMS[name](a, b, labels, temperature)
+            return (PROGRAMS | WITH_GROUP)[name](a, b, labels, temperature)
 
     rows = {0: torch.export.Dim.DYNAMIC}
     example = inputs(9, requires_grad=name.endswith("training"))
@@ -137,6 +161,9 @@ def export(name):
 
 
 if __name__ == "__main__":
-    for name in PROGRAMS:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    for name in PROGRAMS | WITH_GROUP:
         if name.startswith(sys.argv[1]):
             export(name)
