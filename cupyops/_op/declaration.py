@@ -25,7 +25,7 @@ from .tuner import Recorder, new_plan
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The op's arguments by name. An array is a View, a float a HostFloat, and any other is what it is.
-# While a plan is recorded, `ranks` is among them.
+# While a plan with a process group is recorded, `ranks` is among them.
 Arguments: TypeAlias = SimpleNamespace
 
 
@@ -177,9 +177,10 @@ class Op:
         assert call.device is not None
         plan = Plan(call.device)
         operands = [plan.operand(each) for each in described]
-        args = Arguments(**dict(zip(names, operands, strict=False)), ranks=task.ranks)
+        args = Arguments(**dict(zip(names, operands, strict=False)))
         grad, out, *saved = operands[len(names) :]
         if task.ranks:
+            args.ranks = task.ranks
             check_same_rows(call, task.ranks, self.same_rows or [task.ranks.rows])
         self.check_together(call, args)
         result = self.result(args)

@@ -14,6 +14,7 @@ from ..._runtime.call import Array, Call
 from ..._runtime.dtypes import INT64, compute_type, promote
 from ..._runtime.launch import Launch, template
 from ..._runtime.plan import Plan, View
+from ..._runtime.ranks import Ranks
 from .neighbours import Distance
 from .retrieval import check_rows
 
@@ -53,7 +54,7 @@ class _KMeans(Op):
         (labels,) = request.state
         assert centroids
         ranks = request.ranks
-        self._start(plan, args, centroids)
+        self._start(plan, args, ranks, centroids)
         if not (labels.size or ranks):
             return
         weights = (
@@ -69,14 +70,14 @@ class _KMeans(Op):
             sums = plan.empty(centroids.shape, centroids.dtype)
             starts = scatter_sum(plan, x[None], labels[None], sums[None], weights)
             starts = starts or record_assign(plan, plan.empty((1, args.k + 1), INT64), 0)
-            for each in (sums, starts) if ranks else ():
-                args.ranks.record_all_reduce(plan, each, "sum")
+            if ranks:
+                ranks.record_all_reduce(plan, sums, "sum")
+                ranks.record_all_reduce(plan, starts, "sum")  # running counts add up as counts do
             plan.launch(_launch("move_centroids", args, sums, centroids), sums, starts, centroids)
             assign()
 
-    def _start(self, plan: Plan, args: Arguments, centroids: View) -> None:
+    def _start(self, plan: Plan, args: Arguments, ranks: Ranks | None, centroids: View) -> None:
         """With a group, each rank brings the rows that it has, and the first rank any `init`."""
-        ranks = args.ranks
         counts = ranks.rows["x"] if ranks else args.x.shape[:1]
         rank = ranks.rank if ranks else 0
         call = Call(self.name)
