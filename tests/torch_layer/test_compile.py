@@ -167,10 +167,11 @@ def test_a_loss_with_a_group_stays_out_of_cuda_graphs(monkeypatch):
         a = normal(8, 128, dtype=torch.bfloat16, grad=True)
         with Recorded() as recorded:
             layer.nt_xent_loss(a, a, group=dist.group.WORLD).backward()
-            layer.nt_xent_loss(a, a, reduction="none", group=dist.group.WORLD).sum().backward()
+            layer.vicreg_loss(a, a, group=dist.group.WORLD).backward()
     finally:
         dist.destroy_process_group()
-    assert {operator.name().removeprefix("cupyops::") for operator, _ in recorded.calls} >= {
-        *("gather_and_count", "nt_xent_loss_ahead", "own_share", "nt_xent_loss", "nt_xent_loss_backward")
+    assert {operator.name().removeprefix("cupyops::") for operator, _ in recorded.calls} == {
+        *("nt_xent_loss_over_ranks", "nt_xent_loss_over_ranks_backward"),
+        *("gather_and_count", "vicreg_loss", "vicreg_loss_backward"),
     }
     assert all(torch.Tag.cudagraph_unsafe in operator.tags for operator, _ in recorded.calls)

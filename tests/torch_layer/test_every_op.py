@@ -32,6 +32,7 @@ from tests.torch_layer.tensors import (
 pytestmark = pytest.mark.filterwarnings("ignore:ema_update. a 16-bit target")
 WITH_GROUP = {"nt_xent_loss", "info_nce_loss", "clip_loss", "siglip_loss", "supcon_loss", "enqueue"}
 WITH_GROUP |= {"barlow_twins_loss", "vicreg_loss", "sigreg_loss", "sinkhorn_center"}
+WITH_GROUP |= {"margin_softmax_loss", "topk_similarity", "positive_rank", "kmeans"}
 
 
 def test_every_function_has_a_record():
