@@ -68,6 +68,50 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
   if (number == rows.number() && divisor != 0) store_divided(params, centroids, sum, divisor);
 }
 
+constexpr int kOriginSamples = 15;
+
+// A thread takes a column, and gives the median of the first few centroids there, or 0 if none is finite.
+template <class C>
+__global__ void __launch_bounds__(kTeamThreads, 2)
+    find_origin(const __grid_constant__ CentroidParams<C> params, const C* centroids, C* origin) {
+  const i64 column = i64(blockIdx.x) * kTeamThreads + threadIdx.x;
+  if (column >= params.rows.width) return;
+  const int count = min(params.centroids.rows, i64(kOriginSamples));
+  const auto item = [&](int i) { return centroids[i * params.rows.width + column]; };
+  C median = 0;
+  for (int i = 0, best = count; i < count; ++i) {
+    int balance = 0;
+    for (int j = 0; j < count; ++j) balance += (item(j) < item(i)) - (item(j) > item(i));
+    if (fabs(item(i)) <= kLargest<C> && abs(balance) < best) {
+      best = abs(balance);
+      median = item(i);
+    }
+  }
+  origin[column] = median;
+}
+
+// A point's score x . c - |c|^2 / 2 cancels to noise far from 0. With d = c - origin, the score
+// x . d - d . (origin + d / 2) has the same order over the centroids, and keeps its digits.
+template <class C>
+__global__ void __launch_bounds__(kTeamThreads, 2)
+    centre_centroids(const __grid_constant__ CentroidParams<C> params, void* centroids, void* origin,
+                     void* centred, C* shifts) {
+  const RowTeam<C>& rows = params.rows;
+  const i64 number = min(rows.number(), params.centroids.rows - 1);
+  const MatrixRow centroid{params.centroids, centroids, number};
+  const MatrixRow from{params.centroids, origin, 0};
+  const auto add = [](auto& sum, C c, C o) { sum[0] = fma(o - c, fma(c - o, C(0.5), o), sum[0]); };
+  const C shift = rows.template sums<1>(add, centroid, from)[0];
+  if (number != rows.number()) return;
+  if (rows.leads()) shifts[number] = shift;
+  const auto store = [&](i64 column, auto pack, const auto& origins) {
+#pragma unroll
+    for (int i = 0; i < rows.N; ++i) pack[i] -= origins[i];
+    params.centroids.template store<C>(centred, number, column, rows.width, pack);
+  };
+  rows.for_packs(store, centroid, from);
+}
+
 template <class X>
 struct NormParams {
   RowTeam<X> rows;

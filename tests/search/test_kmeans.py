@@ -81,6 +81,14 @@ def test_rows_that_are_not_finite_and_an_empty_cluster(metric):
     assert metric == "cosine" or (centroids[3] == init[3]).all()
 
 
+@pytest.mark.parametrize(
+    ("mean", "spread"), [((48.85, 2.35), 0.05), ((1000,) * 8, 1)], ids=["a city", "1000"]
+)
+def test_points_far_from_the_origin_and_a_far_centroid(mean, spread):
+    x = rounded(np.array(mean) + spread * normal(400, len(mean), float64), float32)
+    verify(x, np.vstack([-1e6 * x[0], x[:8]]), iterations=0)
+
+
 @pytest.mark.parametrize("rows", [1, 2, 5, 64, 65, 300])
 def test_the_seed_draws_different_rows(rows):
     x = np.arange(rows, dtype=float32)[:, None]

@@ -9,12 +9,13 @@ from .filters import Filters
 from .nearest import find_hardest, find_nearest
 from .problem import MAX_K, MAX_PER_QUERY, Problem, common_type
 from .ranks import find_ranks
-from .rows import RowTeams
+from .rows import TEAM_THREADS, RowTeams
 from .topk import find_topk, rescore
 
 __all__ = [
     "MAX_K",
     "MAX_PER_QUERY",
+    "TEAM_THREADS",
     "Filters",
     "Problem",
     "RowTeams",

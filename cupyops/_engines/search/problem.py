@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     largest: bool = True
     match: str = "other"  # what it asks of the ids, if there are any
     mask: View | None = None  # of the corpus
+    shifts: View | None = None  # what "euclidean" adds to each row's products, in place of −‖row‖² / 2
     answers: View | None = None  # the row of each target, where those may lie before or after the corpus
 
     @property

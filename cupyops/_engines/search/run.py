@@ -40,6 +40,7 @@ class Search:
             fingerprints=selector.fingerprints,
             negated=not problem.largest,
             mask=problem.mask,
+            shifts=problem.shifts,
         )
         most_queries = TUNING.search_state_bytes // max(selector.state_bytes, 1)
         if most_queries < query.shape[0]:  # smaller chunks leave room for the splits that fill a wave

@@ -4,6 +4,7 @@ from ..._runtime.dtypes import INT64
 from ..._runtime.launch import template
 from ..._runtime.layout import PACK_BYTES, round_up
 from ..._runtime.plan import Plan, View
+from ..map import record_assign
 from ..matmul import Operand, can_read_in_place, record_stage, share_rows, vector
 from .problem import CORPUS_STEP, METRIC_CODES, Problem
 from .rows import RowTeams
@@ -23,6 +24,7 @@ class Stage:
         fingerprints: bool = False,
         negated: bool = False,
         mask: View | None = None,
+        shifts: View | None = None,
     ) -> None:
         """With `has_ids`, the chunks have room for ids even where there are none to put there."""
         self._plan = plan
@@ -33,6 +35,7 @@ class Stage:
         self._fingerprints = fingerprints
         self._negated = negated
         self._mask = mask
+        self._shifts = shifts
         self._teams = RowTeams.of(problem)
         self._in_place = can_read_in_place(x, problem.dtype)
         self._memory: Operand | None = None
@@ -85,5 +88,7 @@ class Stage:
             share=share if problem.row_type == "MatrixRow" else share._replace(packs=0),
             assumes=[METRIC_CODES],
         )
+        if self._shifts:
+            record_assign(plan, scales.mT[1][range(len(place))], self._shifts[place])
         self._held = Operand(place, source if self._in_place else copy, scales, ids)
         return self._held

@@ -7,12 +7,14 @@ import cupy
 from ..._engines import search
 from ..._engines.map import record_assign
 from ..._engines.matmul import matrix
+from ..._engines.pairs import MAX_SIZE
 from ..._engines.scatter import scatter_sum
 from ..._op.arguments import Precision, Rule
 from ..._op.declaration import Arguments, Op, Request, Spec
 from ..._runtime.call import Array, Call
 from ..._runtime.dtypes import INT64, compute_type, promote
 from ..._runtime.launch import Launch, template
+from ..._runtime.layout import ceil_div
 from ..._runtime.plan import Plan, View
 from ..._runtime.ranks import Ranks
 from .neighbours import Distance
@@ -28,7 +30,7 @@ def _count(least: int, most: int) -> Rule:
     return Rule("count", check)
 
 
-Clusters: TypeAlias = Annotated[int, _count(1, 2**31 - 2**16)]
+Clusters: TypeAlias = Annotated[int, _count(1, MAX_SIZE)]
 Iterations: TypeAlias = Annotated[int, _count(0, 2**31 - 1)]
 Seed: TypeAlias = Annotated[int, _count(0, 2**63 - 1)]
 
@@ -61,9 +63,28 @@ class _KMeans(Op):
             _inverse_norms(plan, x) if args.metric == "cosine" and args.iterations and labels.size else None
         )
 
+        origin = None
+        if args.metric == "euclidean" and x.size:
+            origin = plan.empty(x.shape[1:], centroids.dtype)
+            blocks = ceil_div(origin.size, search.TEAM_THREADS)
+            plan.launch(_launch("find_origin", args, centroids, centroids, blocks=blocks), centroids, origin)
+
         def assign() -> None:
+            problem = search.Problem(x, centroids, args.metric, args.precision)
+            if origin:
+                centred, shifts = (
+                    plan.empty(shape, centroids.dtype) for shape in (centroids.shape, (args.k,))
+                )
+                plan.launch(
+                    _launch("centre_centroids", args, centroids, centroids),
+                    centroids,
+                    origin,
+                    centred,
+                    shifts,
+                )
+                problem = problem._replace(corpus=centred, shifts=shifts)
             if labels.size:
-                search.find_nearest(plan, search.Problem(x, centroids, args.metric, args.precision), labels)
+                search.find_nearest(plan, problem, labels)
 
         assign()
         for _ in plan.loop(range(args.iterations if centroids.size else 0)):
@@ -100,7 +121,13 @@ class _KMeans(Op):
 
 
 def _launch(
-    name: str, args: Arguments, source: View, centroids: View, first_row: int = 0, all_rows: int = 0
+    name: str,
+    args: Arguments,
+    source: View,
+    centroids: View,
+    first_row: int = 0,
+    all_rows: int = 0,
+    blocks: int = 0,
 ) -> Launch:
     fields = {
         "source": matrix(source),
@@ -112,7 +139,7 @@ def _launch(
         "all_rows": all_rows,
     }
     teams = search.RowTeams(centroids.shape[1], centroids.dtype, centroids.dtype)
-    return teams.launch(_FILE, template(name, centroids.dtype), fields, teams=args.k)
+    return teams.launch(_FILE, template(name, centroids.dtype), fields, teams=args.k, blocks=blocks)
 
 
 def _inverse_norms(plan: Plan, x: View) -> View:
