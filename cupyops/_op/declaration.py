@@ -101,7 +101,7 @@ class Op:
         return function
 
     # The methods of a subclass. torch.compile calls `result` and `state` too, without `check` and with
-    # symbolic sizes, so they read nothing of an array but its shape and type.
+    # symbolic sizes, so they read nothing of an array but its shape and type. sizes.py compares for them.
 
     def check(self, call: Call, args: Arguments) -> None:
         """Raises unless the arguments, each of which has passed its rule, fit together."""

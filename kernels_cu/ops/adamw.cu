@@ -53,6 +53,37 @@ __global__ void __launch_bounds__(1024)
   if (threadIdx.x == 0) *factor = minimum(max_norm / (sqrt(total) + 1e-6), 1.0);
 }
 
+// CuPy compiles with subnormals flushed to zero. A flushed v would leave m / eps as the step, so v and the
+// step's divisor keep theirs.
+namespace subnormal {
+
+__device__ __forceinline__ float fma(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
+__device__ __forceinline__ float sqrt(float x) {
+  asm("sqrt.rn.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float divide(float a, float b) {
+  asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ __forceinline__ double fma(double a, double b, double c) { return ::fma(a, b, c); }
+__device__ __forceinline__ double sqrt(double x) { return ::sqrt(x); }
+__device__ __forceinline__ double divide(double a, double b) { return a / b; }
+
+}  // namespace subnormal
+
+// β v + (1 - β) g². The weight comes first, since g² may overflow where the result does not. Near β = 1 the
+// change is added to v, since β itself keeps few digits of 1 - β.
+template <class C>
+__device__ C second_moment(C v, C g, C beta, C one_minus_beta) {
+  const bool adds_change = one_minus_beta < C(0.5) && v <= kLargest<C>;
+  const C weighted = subnormal::fma(adds_change ? -one_minus_beta : beta, v, C(0));
+  return subnormal::fma(C(1), adds_change ? v : 0, subnormal::fma(one_minus_beta * g, g, weighted));
+}
+
 // `clip_factor` may be null.
 template <class P, class M, class V, class G, class C, int N, int U>
 __global__ void __launch_bounds__(kMultiTensorThreads)
@@ -64,7 +95,6 @@ __global__ void __launch_bounds__(kMultiTensorThreads)
   V* const exp_avg_sq = chunk.template array<V>(2);
   const G* const grad = chunk.template array<G>(3);
   const MovingAverage<C> first_moment{beta1, one_minus_beta1};
-  const MovingAverage<C> second_moment{beta2, one_minus_beta2};
   const C factor = clip_factor ? *clip_factor : 1;
 
   const auto update = [&](const auto& packs) {
@@ -89,10 +119,11 @@ __global__ void __launch_bounds__(kMultiTensorThreads)
         const C p = ps[u][k];
         const C g = factor * gs[u][k];
         const C m = first_moment(ms[u][k], g);
-        const C v = second_moment(vs[u][k], g * g);
+        const C v = second_moment<C>(vs[u][k], g, beta2, one_minus_beta2);
         // Not p (1 - decay): in float that factor keeps few digits of the decay, and none below 3e-8.
         const C shrinkage = abs(p) <= kLargest<C> ? decay * p : 0;
-        new_p[k] = p - fma(step_size, m / fma(v_correction, sqrt(v), eps), shrinkage);
+        const C divisor = subnormal::fma(v_correction, subnormal::sqrt(v), eps);
+        new_p[k] = p - fma(step_size, subnormal::divide(m, divisor), shrinkage);
         new_m[k] = m;
         new_v[k] = v;
       }

@@ -5,7 +5,7 @@
 //
 // c is stored as the column max plus a small offset. The max is subtracted first, which also removes a large
 // mean. No exponential is then above 1, and no column's sum below 1 / width. Rows and columns that are all
-// -inf are ignored.
+// -inf are ignored, and so are those that a large negative number masks.
 //
 // columns/columns.cuh has the thread mapping of `sum_columns`.
 #include "columns/columns.cuh"
@@ -31,6 +31,18 @@ struct VectorParams {
   Columns columns;
 };
 
+// Whether logits that lie this far below the others are a mask, such as -1e9. Scaling a masked column up
+// would move the mean of c so far that the other columns' c round to one number.
+template <class C>
+__device__ bool is_mask(C gap, C inverse_temperature) {
+  return gap > 8192 && gap * inverse_temperature > 1000;
+}
+
+template <class C>
+__device__ bool is_active(C col_max) {
+  return col_max != -infinity<C>();
+}
+
 // c for N columns.
 template <class C, int N>
 struct Centre {
@@ -41,7 +53,7 @@ struct Centre {
     const auto low = Pack<C, N>::load(offsets + column, span);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      col_max[i] = maximum(high[i], -kLargest<C>);  // so that a column of -inf stays -inf
+      col_max[i] = is_active(high[i]) ? high[i] : infinity<C>();  // so that an ignored column is all -inf
       offset[i] = low[i];
     }
   }
@@ -163,14 +175,21 @@ __global__ void __launch_bounds__(kColumnThreads)
   strip.store(sums + split, [&](int i) { return columns[i].sum; });
 }
 
-// Adds up the splits of `start_columns`, relative to the maximum of all. A thread takes a column.
+// Adds up the splits of `start_columns`, relative to the maximum of all. A masked column's maximum becomes
+// -inf. `top` is the largest logit. A thread takes a column.
 template <class C>
 __global__ void __launch_bounds__(kColumnThreads)
     merge_columns(const __grid_constant__ VectorParams params, const C* maxes, const C* sums, i64 splits,
-                  const C* col_maxes, C host_temperature, const C* device_temperature, C* column_sums) {
+                  C* col_maxes, const C* top, C host_temperature, const C* device_temperature,
+                  C* column_sums) {
   const i64 column = own_column();
   if (column >= params.columns.width) return;
   const C inverse = 1 / temperature_of(host_temperature, device_temperature);
+  if (*top <= kLargest<C> && is_mask(*top - col_maxes[column], inverse)) {
+    col_maxes[column] = -infinity<C>();
+    column_sums[column] = 0;
+    return;
+  }
   const C col_max = maximum(col_maxes[column], -kLargest<C>);
   double total = 0;  // a narrow matrix has a thousand splits
 #pragma unroll 8
@@ -194,18 +213,14 @@ __global__ void __launch_bounds__(kColumnThreads)
     return Pair{strip.load(logits + params.row(r), params.column_stride), row_sums[r]};
   };
   strip.template each_row<4>(fetch, [&](i64, const auto& row) {
-    const C row_scale = row.second.sum == 0 ? 0 : fast_reciprocal(row.second.sum);
+    const bool ignored = row.second.sum == 0 || is_mask(-row.second.max, inverse);
+    const C row_scale = ignored ? 0 : fast_reciprocal(row.second.sum);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       sums[i] += row_scale * fast_exp((centre.subtract_from(row.first[i], i) - row.second.max) * inverse);
     }
   });
   strip.store_sums(column_sums + blockIdx.y * strip.width, sums);
-}
-
-template <class C>
-__device__ bool is_active(C col_max) {
-  return col_max != -infinity<C>();
 }
 
 // Writes the new offsets, and each block's sum and count of the active cₖ. A thread takes a column. A factor

@@ -180,6 +180,21 @@ def test_values_that_are_not_finite_spread_as_in_torch(name, value, max_grad_nor
     verify(lists | {name: [device([1, value, 1]), lists[name][1]]}, max_grad_norm)
 
 
+@pytest.mark.parametrize(("size", "eps"), [(3e-18, 1e-20), (5e-20, 1e-30), (0, 1e-40), (1e20, 1e-8)])
+def test_squares_at_both_ends_of_float32(size, eps):
+    """v is subnormal, or g² overflows where v does not. torch's own float32 is the reference."""
+    lists = {name: cupy.zeros(1, float32) for name in NAMES} | {
+        "params": device([1]),
+        "grads": device([size]),
+    }
+    optimizer = torch.optim.AdamW([torch.ones(1)], lr=0.1, eps=eps)
+    for step in (1, 2, 3):
+        expected = torch_step(optimizer, [torch.full((1,), float(size))], None)
+        ops.adamw_update(**lists, step=step, lr=0.1, eps=eps)
+    for name in WRITTEN:
+        np.testing.assert_allclose(host(lists[name]), expected[name][0], rtol=1e-6)
+
+
 def test_a_small_decay_is_not_rounded_to_the_spacing_of_one():
     rng = np.random.default_rng(0)
     start = rounded(rng.uniform(1, 2, 9000), float32)
@@ -213,6 +228,14 @@ def test_16_bit_state_warns_once_and_at_the_callers_line():
     assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
         ops.adamw_update(**model([(4,)], MIXED), step=1, lr=0.1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_only_params_and_exp_avg_sq_warn_of_16_bits(name):
+    lists = model([(4,)], [bfloat16 if each == name else float32 for each in NAMES])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        ops.adamw_update(**lists, step=1, lr=0.1)
+    assert len(caught) == (name in ("params", "exp_avg_sq"))
 
 
 def last(name, change):

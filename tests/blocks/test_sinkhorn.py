@@ -75,6 +75,21 @@ def test_rows_and_columns_of_minus_infinity_take_no_part(dtype):
     assert not centre[~columns].any()
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize(("row", "column"), [(None, 0), (None, 11), (7, None), (0, 47)])
+def test_a_large_negative_number_masks_as_minus_infinity_does(mask, row, column):
+    logits = rounded(normal(32, 48) / 4, float32)
+    rows, columns = np.arange(32) != row, np.arange(48) != column
+    logits[~rows], logits[:, ~columns] = mask, mask
+    centre = host(ops.sinkhorn_center(cupy.asarray(logits), temperature=0.04))
+    check_centre(centre[columns], expected(logits[rows][:, columns], temperature=0.04))
+    assert not centre[~columns].any()
+
+
+def test_large_logits_at_a_large_temperature_are_no_mask():
+    verify(1e5 * normal(32, 48), temperature=1e4)
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (3, 5)], ids=str)
 def test_without_a_sample_the_centre_is_zero(shape):
     assert host(ops.sinkhorn_center(device(np.full(shape, -np.inf)))).tolist() == [0] * shape[1]

@@ -92,6 +92,15 @@ def test_an_empty_batch_leaves_the_centre_alone():
     assert module.center.eq(0.25).all()
 
 
+def test_a_16_bit_centre_is_averaged_in_float32_and_rounded_once():
+    module = nn.DINOLoss(64, center_momentum=0.5).to(DEVICE).bfloat16()
+    module.center.copy_(normal(1, 1, 64))
+    teacher = normal(3, 343, 64, dtype=torch.bfloat16, seed=1) + 1  # bfloat16 cannot count 1029 rows
+    expected = (module.center.double() + teacher.double().mean((0, 1))) / 2
+    module.update_center(teacher)
+    assert torch.equal(module.center, expected.bfloat16())
+
+
 def test_the_teacher_gets_no_gradient():
     teacher, student = normal(2, 4, 8, grad=True), normal(2, 4, 8, seed=1, grad=True)
     nn.DINOLoss(8).to(DEVICE)(teacher, student).backward()

@@ -1,6 +1,7 @@
 """An argument that one rank refuses raises on all ranks, which are then still in step."""
 
 import inspect
+import math
 
 import pytest
 import torch
@@ -59,6 +60,11 @@ def findings(rank):
             (TypeError, ValueError), match=f"{type(module).__name__}: (z_b|logit_bias|labels) must"
         ):
             module(*arguments[:-1], wrong if rank else arguments[-1])
+    if rank == 0:  # as a validation step does
+        with torch.no_grad():
+            banked = nn.NTXentLoss(1.0, memory_bank_size=(3, 4), gather_distributed=True).to(DEVICE)
+            banked.memory_bank.bank.fill_(0.5)
+            assert banked(x, x).item() == pytest.approx(math.log(1 + 3 * math.exp(-0.5)))
     found["in step"] = layer.topk_similarity(x, x, 2, group=dist.group.WORLD)[1].tolist()
     return found
 

@@ -13,6 +13,7 @@ from sentence_transformers.sentence_transformer import losses
 
 import cupysim
 from cupyops.torch import sentence_transformers as ours
+from tests.modules.test_precision import precisions
 from tests.peers import comparison, encoders
 from tests.peers.comparison import BOUNDS, DEVICE, ROWS, assert_agree, compiled, normal, rounded, views
 from tests.peers.guides import GUIDE_WIDTH, NAMES, WORDS, pair, step, text_encoder, texts
@@ -180,3 +181,11 @@ def test_docstring_examples_print_what_they_say():
     names = {"sentence_transformers": sentence_transformers, "model": model, **vars(ours)}
     for name in NAMES:
         run_docstring(getattr(ours, name), **names)
+
+
+@each_loss
+@pytest.mark.parametrize(("options", "meant"), [({}, "high"), ({"precision": "highest"}, "highest")])
+def test_precision_reaches_every_operator(name, options, meant, model, guide):
+    loss = getattr(ours, name)(model, guide, **options)
+    features = [sentence_transformers.util.batch_to_device(model.preprocess(x), DEVICE) for x in texts(2)]
+    assert precisions(lambda: loss(features, None)) == {meant}

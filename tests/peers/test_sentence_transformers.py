@@ -13,6 +13,7 @@ from sentence_transformers.sentence_transformer import losses
 
 import cupysim
 from cupyops.torch import sentence_transformers as ours
+from tests.modules.test_precision import precisions
 from tests.peers import comparison
 from tests.peers.comparison import BOUNDS, DEVICE, assert_agree, compiled, error, rounded, views
 from tests.peers.encoders import (
@@ -232,3 +233,10 @@ def test_the_signature_is_the_peers_and_two_keywords(name):
 def test_docstring_examples_print_what_they_say(name):
     model = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=DEVICE)
     run_docstring(getattr(ours, name), sentence_transformers=sentence_transformers, model=model, **vars(ours))
+
+
+@each_loss
+@pytest.mark.parametrize(("options", "meant"), [({}, "high"), ({"precision": "highest"}, "highest")])
+def test_precision_reaches_every_operator(name, options, meant):
+    loss = getattr(ours, name)(encoder(), **options)
+    assert precisions(lambda: loss(columns(3), None)) == {meant}

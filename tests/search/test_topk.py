@@ -93,6 +93,24 @@ def test_copies_come_in_order(dtype, path):
         verify_topk(query, corpus[:1].repeat(700, 0), k=5, metric="dot")
 
 
+@cramped_paths
+def test_a_list_has_room_for_the_best_and_the_earliest_of_near_ties(dtype, path):
+    """The scores rise by one ulp every 600 rows, so a pruning keeps two sets of k rows."""
+    query, corpus = np.zeros((1, 72), dtype), np.zeros((2400, 72), dtype)
+    query[0, :2], corpus[:, 0], corpus[:, 1] = 1, 1, np.arange(2400) // 600 * 2.0**-23
+    with on(path, search_split_cost_in_lists=1000):
+        _, indices = on_device(ops.topk_similarity, query, corpus, k=400, metric="dot")
+    assert host(indices)[0].tolist() == list(range(1800, 2200))
+
+
+@pytest.mark.parametrize("given", [["query_ids"], ["corpus_ids"], ["query_ids", "corpus_ids"]], ids=str)
+def test_ids_without_match_are_ignored_with_a_warning(given):
+    rows = normal(6, 8)
+    with on("blocks"), pytest.warns(UserWarning, match="topk_similarity: the ids are ignored"):
+        _, indices = on_device(ops.topk_similarity, rows, rows, k=1, **dict.fromkeys(given, np.arange(6)))
+    assert host(indices).ravel().tolist() == list(range(6))
+
+
 @pytest.mark.parametrize("match", ["other", "same"])
 @cramped_paths
 def test_ids(dtype, path, match):

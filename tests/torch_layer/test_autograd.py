@@ -219,3 +219,44 @@ def test_jvp_with_respect_to_a_temperature_is_refused():
     z, temperature = normal(4, 8), torch.tensor(0.5, device=DEVICE)
     with pytest.raises(NotImplementedError, match="temperature must have no tangent"):
         torch.func.jvp(lambda t: layer.nt_xent_loss(z, z, temperature=t), (temperature,), (temperature,))
+
+
+def tangent(function, x):
+    return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+
+NESTED = {
+    "twice": lambda x: tangent(lambda x: tangent(layer.silu, x), x),
+    "only the outer": lambda x: tangent(lambda x: tangent(lambda y: y * layer.silu(x), x.detach()), x),
+    "a sum of the outer": lambda x: tangent(lambda x: tangent(lambda y: y * layer.silu(x + 1), x), x),
+    "around vmap": lambda x: tangent(torch.vmap(layer.silu), x),
+}
+
+
+@torchs_own_warning
+@pytest.mark.parametrize("name", NESTED)
+def test_a_tangent_of_an_outer_transform_is_refused(name):
+    with pytest.raises(NotImplementedError, match="silu: x must have no tangent"):
+        NESTED[name](normal(4, 8))
+
+
+@torchs_own_warning
+@pytest.mark.parametrize("name", ["only the outer", "around vmap"])
+def test_and_so_it_is_under_compile(name):
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="x must have no tangent"):
+        torch.compile(NESTED[name], fullgraph=True, backend="aot_eager")(normal(4, 8))
+
+
+@torchs_own_warning
+def test_a_constant_may_pass_under_two_transforms():
+    x, constant = normal(4, 8), normal(4, 8, seed=1)
+    got = tangent(lambda x: tangent(lambda y: y * y * layer.silu(constant + 1), x), x)
+    torch.testing.assert_close(got, 2 * F.silu(constant + 1))
+
+
+def test_info_nce_is_a_linear_layer_and_cross_entropy():
+    hidden, weight = normal(4, 8, grad=True), normal(5, 8, seed=1, grad=True)
+    fused = layer.info_nce_loss(hidden, weight, targets=PICKS, temperature=1, normalize=False)
+    plain = F.cross_entropy(F.linear(hidden, weight), PICKS)
+    torch.testing.assert_close(*([x, *torch.autograd.grad(x, (hidden, weight))] for x in (fused, plain)))

@@ -94,10 +94,15 @@ def check_against_references(op, dtype):
 @each_record(is_differentiable)
 def test_gradcheck(op):
     tensors = tensors_for(op, (3, 4), float64)
+    if op.name in ("supcon_loss", "multi_similarity_loss"):  # three random labels seldom have a pair
+        tensors["labels"] = tensors["labels"].new_tensor([0, 0, 1])
 
     def function(*values):
         return call(op, dict(zip(tensors, values, strict=True)))[0]
 
+    # A loss that is 0 everywhere, as for labels without a positive, would pass whatever its gradient.
+    (result,) = call(op, tensors)
+    assert all(x.any() for x in gradients(result, tensors, normal(*result.shape, dtype=result.dtype)))
     assert torch.autograd.gradcheck(function, tuple(tensors.values()), atol=1e-7, rtol=1e-5)
 
 
@@ -201,6 +206,8 @@ def test_what_is_no_cuda_tensor_is_refused_by_name(op):
             "be a CUDA tensor": on_device(x.clone(), None),
             "be a strided tensor": x.to(torch.float8_e5m2),
         }
+        if not x.ndim:  # on the host that is a number
+            del wrong["be a CUDA tensor"]
         for needed, value in wrong.items():
             with pytest.raises(TypeError, match=rf"^{op.name}: {name}(\[0\])? must {needed}"):
                 call(op, good | {name: value})

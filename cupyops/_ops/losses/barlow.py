@@ -12,6 +12,7 @@ from ..._engines.map import record_assign, record_copy
 from ..._engines.reduce import reduce
 from ..._op.arguments import NonNegative, Precision
 from ..._op.declaration import Arguments, Op, Request, Spec
+from ..._op.sizes import one_if_less
 from ..._op.two_views import (
     LARGEST_WEIGHT,
     TOTALS,
@@ -43,12 +44,14 @@ class _BarlowTwins(TwoViewLoss):
     def state(self, args: Arguments) -> list[Spec]:
         """The statistics, their totals, the standardised views, and two n × n matrices or one of d × d."""
         (rows, width), stats_type, operand_type = self.shape_and_types(args)
-        weights = (2, rows, rows) if rows < _GRAM_ROWS_PER_COLUMN * width else (1, width, width)
+        numerator, denominator = _GRAM_ROWS_PER_COLUMN.as_integer_ratio()
+        gram = one_if_less(denominator * rows, numerator * width)
+        side = gram * rows + (1 - gram) * width
         return [
             Spec((_FIELDS, width), stats_type),
             Spec((TOTALS,), stats_type),
             Spec((2, rows, width), operand_type),
-            Spec(weights, operand_type),
+            Spec((1 + gram, side, side), operand_type),
         ]
 
     def record_forward(self, plan: Plan, args: Arguments, views: list[View], request: Request) -> None:

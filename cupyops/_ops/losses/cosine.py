@@ -13,6 +13,7 @@ from ..._engines.row import RowOp, run_rows
 from ..._op.arguments import Axis, Finite, NonNegative, Numbers, Reduction
 from ..._op.declaration import Arguments, Op, Request, Spec
 from ..._op.rowwise import RowLoss, RowTransform
+from ..._op.sizes import broadcast
 from ..._runtime.call import Array, Call, Operand
 from ..._runtime.dtypes import promote
 from ..._runtime.layout import Shape
@@ -28,7 +29,7 @@ class _Similarity(Op):
     def _rows(self, args: Arguments) -> tuple[Shape, int]:
         """The broadcast shape, and the axis as a non-negative index."""
         sizes = itertools.zip_longest(args.x1.shape[::-1], args.x2.shape[::-1], fillvalue=1)
-        shape = tuple(m if n == 1 else n for n, m in sizes)[::-1]
+        shape = tuple(broadcast(n, m) for n, m in sizes)[::-1]
         return shape, args.axis % max(len(shape), 1)
 
     def result(self, args: Arguments) -> Spec:

@@ -22,9 +22,8 @@ class _MarginSoftmax(PairsLoss):
 
     def allows_grads_in_forward(self, named: dict[str, Any]) -> bool:
         """Not if the weights' unrounded gradient would be large."""
-        return super().allows_grads_in_forward(named) and bool(
-            4 * math.prod(named["weight"].shape) <= _MAX_HELD_GRADIENT_BYTES
-        )
+        gradient_bytes: int = 4 * math.prod(named["weight"].shape)
+        return super().allows_grads_in_forward(named) and gradient_bytes <= _MAX_HELD_GRADIENT_BYTES
 
     def problem(self, args: Arguments, first_key: int) -> dict[str, Any]:
         m = args.arc_margin

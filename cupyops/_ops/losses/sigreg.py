@@ -11,6 +11,7 @@ from ..._engines.reduce import reduce
 from ..._op.arguments import Positive
 from ..._op.declaration import Arguments, Op, Request, Spec
 from ..._op.ranks import all_reduced_grad
+from ..._op.sizes import larger
 from ..._runtime import blas
 from ..._runtime.call import Array, Call, Operand
 from ..._runtime.dtypes import FLOAT64, DType, compute_type, promote
@@ -167,7 +168,7 @@ class _SIGReg(Op):
         return [
             Spec((views, rows, count), real),
             Spec((views, count), real),
-            Spec((views, max(args.knots - 1, 0), 2, count), real),
+            Spec((views, larger(args.knots - 1, 0), 2, count), real),
         ]
 
     def record(self, plan: Plan, args: Arguments, request: Request) -> None:

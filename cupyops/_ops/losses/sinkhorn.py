@@ -90,7 +90,9 @@ class _Launches:
         columns.record(kernel, columns.grid, *arguments, sums=2 * columns.items, **self._fields)
         reduce(plan, "max", maxes, (0,), self._col_maxes, tuned=True)
         self._all_reduce(self._col_maxes, "max")
-        merged_from = maxes, sums, columns.splits, self._col_maxes
+        top = plan.empty((), self._real)
+        reduce(plan, "max", self._col_maxes, (0,), top, tuned=True)
+        merged_from = maxes, sums, columns.splits, self._col_maxes, top
         self._launch_on_vector("merge_columns", columns.width, *merged_from, *self._temperature, column_sums)
 
     def _all_reduce(self, x: View, operation: Literal["sum", "max"]) -> None:
@@ -158,7 +160,7 @@ def sinkhorn_center(logits: Array, *, temperature: Temperature = 0.05, iteration
 
     Args:
         logits: (N, K), or (..., K) with samples along all other axes. A sample with nothing but −inf takes
-            no part, and nor does such a prototype, whose c is 0.
+            no part, and nor does such a prototype, whose c is 0. A mask such as −1e4 or −1e9 serves as −inf.
         temperature: a positive host float, or one element on the device.
         iterations: from 1 to 1000.
 

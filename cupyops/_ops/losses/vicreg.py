@@ -8,6 +8,7 @@ from ..._engines.columns import typed_scalar
 from ..._engines.reduce import reduce
 from ..._op.arguments import NonNegative, Precision
 from ..._op.declaration import Arguments, Request, Spec
+from ..._op.sizes import smaller
 from ..._op.two_views import TOTALS, TwoViewKernels, TwoViewLoss, own_rows
 from ..._runtime import blas
 from ..._runtime.call import Array, Operand
@@ -29,7 +30,7 @@ class _VICReg(TwoViewLoss):
     def state(self, args: Arguments) -> list[Spec]:
         """The statistics, their totals, and each view's centred columns, sums of squares and weights."""
         (rows, width), stats_type, operand_type = self.shape_and_types(args)
-        side = rows if rows < width else width
+        side = smaller(rows, width)
         return [
             Spec((_FIELDS, width), stats_type),
             Spec((TOTALS,), stats_type),

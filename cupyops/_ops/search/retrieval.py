@@ -1,5 +1,6 @@
 """Searching a corpus: the best rows for each query, and the rank of a given one."""
 
+import warnings
 from typing import Annotated, Any, Literal, TypeAlias
 
 import cupy
@@ -109,6 +110,10 @@ class _TopK(Op):
                 _check_lists(call, name, lists, queries, most)
         if args.corpus_mask:
             call.shape("corpus_mask", args.corpus_mask.shape, args.corpus.shape[:1])
+        # Here a warning costs a cached call nothing, and breaks no compiled graph.
+        if args.match == "all" and (args.query_ids or args.corpus_ids):
+            hint = "match='other' leaves out the rows with the query's id"
+            warnings.warn(f"{call.name}: the ids are ignored, since match is 'all'; {hint}", stacklevel=1)
 
     def result(self, args: Arguments) -> Spec:
         dtype = compute_type(search.common_type(args.query.dtype, args.corpus.dtype))
@@ -193,7 +198,7 @@ def topk_similarity(
             "hamming" both inputs are packed bits, uint8 or int8, and it is −(the bits that differ).
         query_ids, corpus_ids: (Q,) and (N,) integers, for `match`.
         match: "other" keeps the rows whose id differs from the query's, "same" those with its id, and
-            "earlier" those with a lower one. "all" ignores the ids.
+            "earlier" those with a lower one. "all" ignores the ids, and warns if any are given.
         largest: if False, the lowest scores, lowest first.
         precision: "high" rounds float32 rows to float16 for the choice alone. So does "auto" where TF32 is
             allowed, and on tensors under autocast.

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ..._op.declaration import Op, Task
 from .._interop import sharded
-from .._interop.call import TracedCall
+from .._interop.call import TracedCall, is_host_scalar
 from .._interop.cuda import on_stream
 from .._interop.internals import (
     apply_without_transforms,
@@ -82,7 +82,7 @@ class Binding:
         if over_ranks is None or not (wrt_is_known or over_ranks.takes_unknown_gradients()):
             return [self._route(values, group, local)]
         values, _ = self._checked_and_gathered(values, None, ())
-        self._scheduled_floats_as_tensors(values)
+        self._scalars_to_device(values)
         wrt = (
             self._requiring_grad([values[i] for i in self._differentiable])
             if wrt_is_known
@@ -125,6 +125,7 @@ class Binding:
             forward, slots = passes.find(self.op, Task(save=True), (*values, None, None))
             if forward is not None:
                 return on_stream(forward.device_index, forward, slots)
+        self._scalars_to_device(values)
         return self._ungrouped.value_and_state(Inputs(values, None, True))
 
     def operators(self, gathering: Gathering | None) -> Operators:
@@ -144,7 +145,7 @@ class Binding:
         if op.elementwise and sharded.is_any(values):
             return sharded.elementwise(TracedCall(op.name), self, dict(zip(op.rules, values, strict=True)))
         values, gathering = self._checked_and_gathered(values, group, local)
-        self._scheduled_floats_as_tensors(values)
+        self._scalars_to_device(values)
         operators = self.operators(gathering)
 
         wrt = self._requiring_grad([values[i] for i in self._differentiable])
@@ -156,8 +157,11 @@ class Binding:
             self._copy_overwritable(values, snapshot)
         return operators.forward(inputs)
 
-    def _scheduled_floats_as_tensors(self, values: list[Any]) -> None:
-        """An operator's float is a constant of its graph."""
+    def _scalars_to_device(self, values: list[Any]) -> None:
+        """Those in 0-d host tensors, and floats on a schedule, which would be constants of a graph."""
+        for i, x in enumerate(values):
+            if is_host_scalar(x, values[0]):  # a product, since a copy would wait for the device
+                values[i] = values[0].new_ones((), dtype=x.dtype) * x
         for i in self._scalars:
             if isinstance(values[i], float) and not has_static_value(values[i]):
                 values[i] = values[0].new_ones((), dtype=torch.float64) * values[i]

@@ -5,6 +5,7 @@ The last is the forward pass that makes the gradients too. All are adapters from
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,39 +15,40 @@ from ..._op.declaration import Arguments, Op, Spec, Task
 from .._interop.bridge import TORCH_TYPES
 from .._interop.call import TorchCall
 from .._interop.cuda import on_stream
-from .._interop.internals import size_known_at_run_time
+from .._interop.internals import forbid_recomputing, is_exporting, size_known_at_run_time
 from .._interop.library import no_second_derivative, register
 from . import autograd, passes
 from .ranks import owners_of, return_to_owners, with_ranks
 from .schema import Inputs, Schema
 
 
+def _fixed_or_unknown(size: int) -> int:
+    return size if isinstance(size, int) else size_known_at_run_time()
+
+
 class Operators:
     def __init__(self, op: Op, schema: Schema, name: str, capturable: bool) -> None:
         self._op = op
         self._schema = schema
-        self._forward = register(
-            name, schema.forward, self._run_forward, self._fake_forward, capturable=capturable
-        )
+        define = partial(register, capturable=capturable, function=op.name)
+        self._forward = define(name, schema.forward, self._run_forward, self._fake_forward)
         if op.differentiable:
-            self._backward = register(
-                f"{name}_backward",
-                schema.backward,
-                self._run_backward,
-                self._fake_backward,
-                capturable=capturable,
+            self._backward = define(
+                f"{name}_backward", schema.backward, self._run_backward, self._fake_backward
             )
             self._forward.register_autograd(self._differentiate, setup_context=self._save_state)
             self._backward.register_autograd(self._refuse)
         if op.grads_in_forward:
-            self._with_gradients = register(
-                f"{name}_ahead",
-                schema.with_gradients,
-                self._run_with_gradients,
-                self._fake_with_gradients,
-                capturable=capturable,
+            self._with_gradients = define(
+                f"{name}_ahead", schema.with_gradients, self._run_with_gradients, self._fake_with_gradients
             )
             self._with_gradients.register_autograd(self._scale, setup_context=self._save_gradients)
+            if op.overwritable:  # it takes no snapshot of them
+                forbid_recomputing(self._with_gradients, self._reads_overwritable)
+
+    def _reads_overwritable(self, arguments: Sequence[Any]) -> bool:
+        named = dict(zip(self._schema.names_with_wrt, arguments, strict=False))
+        return any(named.get(name) is not None for name in self._op.overwritable)
 
     def forward(self, inputs: Inputs) -> Tensor:
         results = self._forward(*self._schema.pack(inputs))
@@ -101,6 +103,8 @@ class Operators:
         state = self._op.state(args) if inputs.save else []
         if inputs.gathering and self._op.own_gradients:  # then the rows of all ranks shape the state
             state = [x._replace(shape=tuple(size_known_at_run_time() for _ in x.shape)) for x in state]
+        elif self._op.own_gradients and is_exporting():  # torch would ask which form a free size gives it
+            state = [x._replace(shape=tuple(map(_fixed_or_unknown, x.shape))) for x in state]
         return self._returned([self._empty(inputs, spec) for spec in (self._op.result(args), *state)])
 
     def _fake_backward(self, *arguments: Any) -> list[Tensor]:

@@ -16,7 +16,7 @@ from ..._runtime.plan import HostFloat, View
 from .._interop.bridge import TORCH_TYPES
 from .._interop.call import TorchCall
 from .._interop.cuda import on_stream
-from .._interop.internals import process_group, size_known_at_run_time
+from .._interop.internals import forbid_recomputing, process_group, size_known_at_run_time
 from .._interop.library import no_second_derivative, register
 from .._interop.roll_call import refusing_together
 from . import passes
@@ -71,7 +71,10 @@ class OverRanks:
             self._run_forward,
             lambda *arguments: self.fake_forward(self._unpack(*arguments)),
             capturable=False,
+            function=op.name,
         )
+        # A rank that ran it again would wait for those that do not, and might read what was overwritten.
+        forbid_recomputing(self._forward, lambda _: True)
 
     def __call__(
         self, values: Sequence[Any], group: "dist.ProcessGroup", local: Sequence[str], wrt: Sequence[str]

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..._op.declaration import Op, Task
 from ..._runtime.layout import PACK_BYTES
 from ..._runtime.plan import PlanCache
 from .._interop.bridge import TORCH_TYPES
-from .._interop.call import TorchCall
+from .._interop.call import TorchCall, is_host_scalar
 from .._interop.internals import needs_dispatcher
 from .ranks import owners_of
 
@@ -25,7 +26,10 @@ _OPTIONS = frozenset({str, bool, int})
 
 def grads_in_forward(op: Op, values: Sequence[Any]) -> bool:
     """Whether a forward pass that gradients will follow makes them at once. Only the arguments decide."""
-    return op.grads_in_forward and op.allows_grads_in_forward(dict(zip(op.rules, values, strict=False)))
+    if not op.grads_in_forward:
+        return False
+    # Where a size depends on data, a graph saves the state, which serves any size.
+    return guard_or_false(op.allows_grads_in_forward(dict(zip(op.rules, values, strict=False))))
 
 
 def tensor_positions(values: Sequence[Any]) -> list[int]:
@@ -89,7 +93,7 @@ _PASSES: PlanCache[Pass] = PlanCache()
 def find(
     op: Op, task: Task, values: Sequence[Any], dispatched: bool = False
 ) -> tuple[Pass | None, list[Any]]:
-    """The pass, and the values as its slots. The pass is None if a tensor needs the dispatcher first.
+    """The pass, and the values as its slots. The pass is None if the call must take the operators.
 
     The cache key has all that the checks depend on, so only the first call with that key makes them.
     """
@@ -117,7 +121,7 @@ def find(
         key.clear()
 
     unusual = any(map(needs_dispatcher, values))
-    if unusual and not dispatched:
+    if not dispatched and (unusual or any(is_host_scalar(x, values[0]) for x in values)):
         return None, slots
     found = Pass(op, task, values)
     if not key:

@@ -1,6 +1,7 @@
 """Activations and gated linear units."""
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..._ops.elementwise.activations import (
     ELU,
@@ -17,6 +18,7 @@ from ..._ops.elementwise.activations import (
     Approximation,
 )
 from ..._runtime.call import Real
+from ..._runtime.dtypes import FLOATS
 from .._binder import Binding
 from .._interop.call import TorchCall
 
@@ -49,12 +51,15 @@ def prelu(x: Tensor, alpha: Tensor) -> Tensor:
     x = call.tensor("x", x)
     alpha = call.tensor("alpha", alpha)
     if alpha.ndim == 1:
+        if x.is_nested:  # it has no shape to compare
+            call.check_kind("x", x, FLOATS)
         channels = x.shape[1] if x.ndim > 1 else 1
-        if len(alpha) != 1 and len(alpha) != channels:
+        (slopes,) = alpha.shape
+        if guard_or_false(slopes != channels) and slopes != 1:
             needed = f"have one element, or one for each of the {channels} channels along axis 1 of x"
-            raise ValueError(call.message("alpha", needed, len(alpha)))
+            raise ValueError(call.message("alpha", needed, slopes))
         if x.ndim != 2:
-            alpha = alpha.view(len(alpha), *[1] * (x.ndim - 2)) if x.ndim > 2 else alpha.view(())
+            alpha = alpha.view(slopes, *[1] * (x.ndim - 2)) if x.ndim > 2 else alpha.view(())
     return _prelu(x, alpha)
 
 

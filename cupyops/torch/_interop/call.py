@@ -5,13 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from ..._runtime.call import Call, host_scalar, type_name
 from ..._runtime.dtypes import ANY, FLOATS, DType, TypeSet
 from ..._runtime.layout import PACK_BYTES, Layout
 from . import sharded
 from .bridge import CUPY_TYPES
+from .internals import has_tangent, is_tracing
+
+
+def is_host_scalar(x: object, first: object) -> bool:
+    """Whether it is a 0-d host tensor, which torch takes for a number beside the CUDA tensor `first`."""
+    if not (isinstance(x, Tensor) and x.ndim == 0 and x.is_cpu and isinstance(first, Tensor)):
+        return False
+    # A CPU tensor that stands in for a CUDA tensor has a device index.
+    return first.is_cuda or (not is_tracing() and x.get_device() < 0 <= first.get_device())
 
 
 class TorchCall(Call):
@@ -25,17 +33,19 @@ class TorchCall(Call):
             raise TypeError(self.message(argument, "be a torch.Tensor", type_name(value)))
         return value
 
-    def cupy_type(self, argument: str, tensor: Tensor) -> DType:
-        dtype = CUPY_TYPES.get(tensor.dtype)
-        if dtype is None or tensor.layout is not torch.strided:
-            needed = f"be a strided tensor of {ANY.description}"
-            got = f"{tensor.layout} and {tensor.dtype}"
-            raise TypeError(self.message(argument, needed, got))
-        return dtype
+    def cupy_type(self, argument: str, tensor: Tensor, types: TypeSet = ANY) -> DType:
+        self.check_kind(argument, tensor, types)
+        return CUPY_TYPES[tensor.dtype]
+
+    def check_kind(self, argument: str, tensor: Tensor, types: TypeSet) -> None:
+        """Refuses what CuPy has no array for. The error asks for the `types`."""
+        if tensor.dtype not in CUPY_TYPES or tensor.layout is not torch.strided or tensor.is_nested:
+            got = "a nested tensor" if tensor.is_nested else f"{tensor.layout} and {tensor.dtype}"
+            raise TypeError(self.message(argument, f"be a strided tensor of {types.description}", got))
 
     def array(self, argument: str, value: Any, types: TypeSet = ANY) -> Tensor:
         tensor = self.tensor(argument, value)
-        if (dtype := self.cupy_type(argument, tensor)) not in types.dtypes:
+        if (dtype := self.cupy_type(argument, tensor, types)) not in types.dtypes:
             raise self.wrong_type(argument, dtype, types)
         if (index := tensor.get_device()) != self.device:
             if index < 0:
@@ -78,10 +88,11 @@ class TracedCall(TorchCall):
 
     __slots__ = ()
 
-    def array(self, argument: str, value: Any, types: TypeSet | None = None) -> Tensor:
+    def array(self, argument: str, value: Any, types: TypeSet = ANY) -> Tensor:
         tensor = self.tensor(argument, value)
         sharded.refuse(self, argument, tensor)
-        if unpack_dual(tensor).tangent is not None:  # an operator would drop it without a word
+        self.check_kind(argument, tensor, types)
+        if has_tangent(tensor):  # an operator would drop it without a word
             needed = "have no tangent, since there is no forward-mode derivative"
             raise NotImplementedError(self.message(argument, needed, "a dual tensor"))
         return tensor

@@ -13,7 +13,7 @@ from ..._runtime.call import Call
 from . import collectives
 from .bridge import CUPY_TYPES
 from .call import TorchCall
-from .internals import copy_each, process_group, size_known_at_run_time
+from .internals import copy_each, forbid_recomputing, process_group, size_known_at_run_time
 from .library import no_second_derivative, register
 from .roll_call import check_group, on_each_rank, roll_call
 
@@ -167,6 +167,7 @@ def _fake_even_gather(
 
 _GATHER = "(Tensor[] tensors, int joined, str function, str arguments, str group, int ranks) -> Tensor[]"
 _gather = register("gather_and_count", _GATHER, _run_gather, _fake_gather, capturable=False)
+forbid_recomputing(_gather, lambda _: True)  # a rank that gathered again would wait for those that do not
 # The first release's operator, which its exported graphs hold.
 register("gather_ranks", _GATHER, _run_even_gather, _fake_even_gather, capturable=False)
 

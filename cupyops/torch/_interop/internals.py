@@ -1,15 +1,20 @@
 """Every use of torch's private names, so that a new release of torch is checked against one file."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _dispatch_tls_local_include_set
+from torch._C._functorch import TransformType, get_interpreter_stack, get_unwrapped, maybe_get_level
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._library.fake_impl import allocate_size
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 
 def _all_keys_but(*names: str) -> int:
@@ -54,6 +59,51 @@ def requires_grad_is_known() -> bool:
 def is_in_backward_pass() -> bool:
     """Whether autograd's engine made this call, as when activation checkpointing repeats a forward pass."""
     return torch._C._current_graph_task_id() != -1
+
+
+def has_tangent(x: Tensor) -> bool:
+    """Whether forward mode tracks it, under the innermost transform or under one around that."""
+    if forward_ad._current_level < 0:
+        return False
+    if not torch._C._are_functorch_transforms_active():
+        return forward_ad.unpack_dual(x).tangent is not None
+    if torch.compiler.is_dynamo_compiling():  # which cannot look beneath a transform
+        return _has_outer_jvp() or forward_ad.unpack_dual(x).tangent is not None
+    transform = retrieve_current_functorch_interpreter()
+    if maybe_get_level(x) == transform.level():
+        if transform.key() == TransformType.Jvp and forward_ad.unpack_dual(x).tangent is not None:
+            return True
+        x = get_unwrapped(x)
+    with transform.lower():
+        return has_tangent(x)
+
+
+@torch.compiler.assume_constant_result
+def _has_outer_jvp() -> bool:
+    return any(each.key() == TransformType.Jvp for each in get_interpreter_stack()[:-1])
+
+
+@torch.compiler.assume_constant_result
+def recomputes_everything() -> bool:
+    """Whether a compiled graph saves only its inputs, whatever `forbid_recomputing` says."""
+    return bool(torch._functorch.config.activation_memory_budget == 0)
+
+
+def forbid_recomputing(definition: torch.library.CustomOpDef, when: Callable[[Sequence[Any]], bool]) -> None:
+    """Makes torch.compile save the operator's results, `when` it has such arguments.
+
+    Under a memory budget it may otherwise run the operator again in the backward pass.
+    """
+
+    def trace(mode: Any, overload: Any, types: Any, arguments: Sequence[Any], keywords: Any) -> Any:
+        results = mode.__torch_dispatch__(overload, types, arguments, keywords)
+        if when(arguments):
+            node = next(each for each in reversed(mode.tracer.graph.nodes) if each.target is overload)
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return results
+
+    definition.register_torch_dispatch(ProxyTorchDispatchMode, trace)
 
 
 def needs_dispatcher(x: object) -> bool:

@@ -28,6 +28,7 @@ def _run_ema(target: list[Tensor], online: list[Tensor], host_momentum: Tensor) 
             return
         for argument, tensors in (("target", target), ("online", online)):
             for i, x in enumerate(tensors):
+                call.check_kind(f"{argument}[{i}]", x, FLOATS)
                 if not call.array(f"{argument}[{i}]", x).is_floating_point():
                     needed = (
                         f"be {FLOATS.description} (for a module's counters, pass two modules and `buffers`)"
@@ -35,6 +36,7 @@ def _run_ema(target: list[Tensor], online: list[Tensor], host_momentum: Tensor) 
                     raise TypeError(call.message(f"{argument}[{i}]", needed, x.dtype))
         ema.ema_update(target=to_cupy(target), online=to_cupy(online), momentum=momentum)
 
+    call.check_kind("target[0]", target[0], FLOATS)
     in_torchs_memory(call.array("target[0]", target[0]).get_device(), update)
 
 
@@ -125,6 +127,12 @@ def ema_update(
     # torch.compile would make a graph for each value of an op's float, and momentum follows a schedule.
     host_momentum = torch.ones((), dtype=torch.float64, device="cpu") * call.real("momentum", momentum)
     with torch.no_grad():
-        _ema_update(*sharded.local_pairs(call, targets, onlines), host_momentum)
+        try:
+            _ema_update(*sharded.local_pairs(call, targets, onlines), host_momentum)
+        except NotImplementedError:  # as for a nested tensor; checking each beforehand would cost host time
+            for argument, tensors in (("target", targets), ("online", onlines)):
+                for i, x in enumerate(tensors):
+                    call.check_kind(f"{argument}[{i}]", x, FLOATS)
+            raise
         for own, other in copied:
             own.copy_(other)

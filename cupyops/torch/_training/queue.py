@@ -62,6 +62,7 @@ _enqueue_at = register(
     _run_at,
     lambda *_: None,
     mutates=("queue",),
+    function="enqueue",
 )
 
 
@@ -78,8 +79,8 @@ def enqueue(
     if group is not None:
         check_group(call, group)
     with refusing_together(group), torch.no_grad():
-        queue = call.array("queue", queue)
-        keys = call.array("keys", keys)
+        queue = call.array("queue", queue, NUMBERS_AND_BOOL)
+        keys = call.array("keys", keys, NUMBERS_AND_BOOL)
         if not isinstance(position, Tensor):
             position = call.integer("position", position)
         if group is not None:

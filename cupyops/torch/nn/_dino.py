@@ -10,7 +10,7 @@ from ..._runtime.call import Call
 from .._interop.call import TracedCall
 from .._losses.distillation import dino_loss
 from .._search.neighbours import koleo_loss
-from ._shared import call_of, checked_precision, sum_over_ranks, weighted_by_rows, world
+from ._shared import call_of, check_memory_budget, checked_precision, sum_over_ranks, weighted_by_rows, world
 
 
 def _stacked(call: TracedCall, argument: str, views: Sequence[Tensor] | Tensor) -> Tensor:
@@ -99,6 +99,8 @@ class DINOLoss(torch.nn.Module):
             teacher_temperature=temperature,
             center=self.center.view(-1),
         )
+        if loss.requires_grad:
+            check_memory_budget(call_of(self))
         self.update_center(teacher)
         return weighted_by_rows(loss, teacher.shape[1], world())
 

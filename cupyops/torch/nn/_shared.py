@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._op.arguments import PRECISIONS
 from ..._runtime.call import Call
 from .._interop.call import TracedCall
+from .._interop.internals import recomputes_everything
 
 
 def call_of(module: torch.nn.Module) -> TracedCall:
@@ -23,6 +24,13 @@ def checked_precision(call: Call, precision: Any) -> Any:
 def checked_temperature(call: Call, temperature: Any) -> Any:
     """A tensor is kept as it is, so that it can be learnt."""
     return temperature if isinstance(temperature, Tensor) else call.positive("temperature", temperature)
+
+
+def check_memory_budget(call: Call) -> None:
+    """For a module that writes a state which its backward pass needs as it was."""
+    if torch.compiler.is_compiling() and recomputes_everything():
+        needed = "be above 0, or the backward pass would read the state that this call has written"
+        raise ValueError(call.message("torch.compile's activation_memory_budget", needed, 0))
 
 
 def world(wanted: bool = True) -> "dist.ProcessGroup | None":

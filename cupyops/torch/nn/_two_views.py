@@ -14,7 +14,15 @@ from .._losses.contrastive import info_nce_loss, nt_xent_loss
 from .._losses.cosine import normalize
 from .._losses.vicreg import vicreg_loss
 from ._memory_bank import MemoryBank
-from ._shared import call_of, checked_precision, checked_temperature, follow, weighted_by_rows, world
+from ._shared import (
+    call_of,
+    check_memory_budget,
+    checked_precision,
+    checked_temperature,
+    follow,
+    weighted_by_rows,
+    world,
+)
 
 
 class NTXentLoss(torch.nn.Module):
@@ -42,7 +50,7 @@ class NTXentLoss(torch.nn.Module):
         0.2395
 
     Chen et al., "A Simple Framework for Contrastive Learning of Visual Representations", 2020;
-    He et al., "Momentum Contrast for Unsupervised Visual Representation Learning", 2019.
+    He et al., "Momentum Contrast for Unsupervised Visual Representation Learning", 2020.
     """
 
     def __init__(
@@ -82,11 +90,13 @@ class NTXentLoss(torch.nn.Module):
         )
         # Under no_grad lightly writes nothing, even for an input that requires grad.
         if out0.requires_grad and torch.is_grad_enabled():
+            check_memory_budget(call)
             keys = normalize(out1.detach().to(memory.bank.dtype))
             if group is not None:
                 (keys,), _ = distributed.gather(call, group, {"out1": keys}, 1)
             memory.write(keys)
-        return weighted_by_rows(loss, shape[0], group)
+        # One rank may validate alone, so a call without a gradient does not communicate.
+        return weighted_by_rows(loss, shape[0], group) if loss.requires_grad else loss
 
 
 class BarlowTwinsLoss(torch.nn.Module):
@@ -151,7 +161,7 @@ class VICRegLoss(torch.nn.Module):
         >>> round(VICRegLoss()(z, z).item(), 4)  # covariances of 2, and nothing else
         8.0
 
-    Bardes et al., "VICReg: Variance-Invariance-Covariance Regularization for Self-Supervised Learning", 2021.
+    Bardes et al., "VICReg: Variance-Invariance-Covariance Regularization for Self-Supervised Learning", 2022.
     """
 
     def __init__(
