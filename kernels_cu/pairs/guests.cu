@@ -50,8 +50,8 @@ __device__ C staged_row_scale(const Table& table, RowStats<C> stats, int row) {
   return stats.at(table, stats.kRowScale, row) * stats->side_scales[table.side(row)];
 }
 
-// A slice's dlogits are made for each grad_output over this one. That is 1 as a rule, so they are rounded
-// just as those of this rank's own rows are.
+// A slice's dlogits are made for each grad_output divided by this one. That is 1 as a rule, so they are
+// rounded just as those of this rank's own rows are.
 template <class C>
 __device__ C unit_grad(RowStats<C> home_stats) {
   const C grad = home_stats->grad_output;
@@ -100,8 +100,8 @@ struct AnchorParams {
   Vector grad;
 };
 
-// The anchors are the home table's first rows. Only the backward pass has `terms`, and only one for each term
-// has `grad`.
+// The anchors are the home table's first rows. `terms` is null in the forward pass. `grad` is null unless
+// each term has a grad_output of its own.
 template <class T, class C = Compute<T>>
 __global__ void __launch_bounds__(kGuestThreads, 2)
     seat_anchors(const __grid_constant__ AnchorParams params, const T* home_rows, RowStats<C> home_stats,

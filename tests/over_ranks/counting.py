@@ -24,6 +24,7 @@ class Counted(NamedTuple):
     sent: int  # the other ranks' share of each collective's larger array, and twice that for an all-reduce
     flops: int  # of cuBLAS
     launches: list
+    collectives: list  # the bytes of each
 
 
 @contextmanager
@@ -60,7 +61,9 @@ def count(work):
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     share = 1 - 1 / dist.get_world_size()
-    return Counted(peak, round(share * sum(sent)), sum(each.flops for each in trace.launches), trace.launches)
+    return Counted(
+        peak, round(share * sum(sent)), sum(each.flops for each in trace.launches), trace.launches, sent
+    )
 
 
 def count_clip_module(kind, rows, ranks, **options):

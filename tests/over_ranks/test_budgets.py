@@ -94,9 +94,9 @@ def test_the_next_slice_sets_out_before_the_present_one_is_used():
     with (
         tuning.override(),
         mock.patch(
-            "cupyops.torch._binder.ranks._Start.__call__", lambda self, *_: steps.append(self.collective)
+            "cupyops.torch._binder.group._Start.__call__", lambda self, *_: steps.append(self.collective)
         ),
-        mock.patch("cupyops.torch._binder.ranks._wait", lambda *_: steps.append("wait")),
+        mock.patch("cupyops.torch._binder.group._wait", lambda *_: steps.append("wait")),
         mock.patch(
             "cupyops._runtime.launch.Launch.call_with",
             lambda self, *_: steps.append(self.kernel.expression[:6]),

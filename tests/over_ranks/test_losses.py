@@ -111,6 +111,8 @@ def second_derivatives_and_checkpoints():
             (gradient,) = torch.autograd.grad(loss(z), z, create_graph=True)
             repeated = torch.utils.checkpoint.checkpoint(loss, z, use_reentrant=False)
             assert torch.equal(torch.autograd.grad(repeated, z)[0], gradient)
+            (batched,) = torch.autograd.grad(loss(z), z, z.new_tensor([1, 2]), is_grads_batched=True)
+            assert torch.equal(batched, torch.stack([gradient, 2 * gradient]))
         with pytest.raises(NotImplementedError, match="no second derivative"):
             gradient.sum().backward()
 

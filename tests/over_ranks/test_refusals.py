@@ -44,7 +44,7 @@ def findings(rank):
     x, labels = torch.eye(4, device=DEVICE), torch.arange(4, device=DEVICE)
     found["differing"] = [
         message_of(layer.topk_similarity, query=x, corpus=x, k=2 + rank),
-        message_of(layer.positive_rank, query=x, key=x, metric=("cosine", "dot")[rank]),
+        message_of(layer.positive_rank, query=x, key=x, metric=("cosine", "euclidean")[rank]),
         message_of(layer.kmeans, x=x.double() if rank else x, k=2),
         message_of(layer.kmeans, x=x, k=9),
         message_of(layer.margin_softmax_loss, z=x, weight=x, labels=labels, scale=1.5 + rank),
@@ -75,7 +75,8 @@ def test_two_ranks(tmp_path):
         assert found.pop("in step") == [[i, 4 + i] for i in range(4)]
         assert found.pop("differing") == [
             "topk_similarity: k must be the same on every rank, got 2 on rank 0, 3 on rank 1",
-            "positive_rank: metric must be the same on every rank, got 'cosine' on rank 0, 'dot' on rank 1",
+            "positive_rank: metric must be the same on every rank, "
+            "got 'cosine' on rank 0, 'euclidean' on rank 1",
             "kmeans: the centroids' type must be the same on every rank, "
             "got torch.float32 on rank 0, torch.float64 on rank 1",
             "kmeans: k must be at most the 8 rows of x, unless init is given, got 9",

@@ -95,6 +95,18 @@ def default_targets():
     )
 
 
+def codes(shares):
+    for metric, dtype in (("hamming", np.uint8), ("dot", np.int8)):
+        query, key = ((40 * x[:, :16]).astype(int).astype(dtype) for x in with_copies(shares))
+        check_topk(shares, layer.topk_similarity, query, key, metric=metric)
+        options = {"metric": metric, "ties": "index"}
+        targets = integers(shares.queries, shares.rows)
+        (got,) = shares.call(
+            layer.positive_rank, {"query": query, "targets": targets}, {"key": key}, **options
+        )
+        accuracy.exact(got, search.rank(query, key, targets, **options)[shares.own_queries])
+
+
 def k_means(shares, mode):
     x = normal(shares.rows, 8)
     function = prepared(layer.kmeans, mode)
@@ -117,6 +129,7 @@ def findings(rank, mode):
                 check(Shares(*split), "eager")
             centroids = check(Shares(*SPLITS[0]), mode)
         default_targets()
+        codes(Shares(*SPLITS[0]))
     with tuning.override(search_travel_bytes=1):
         ranks_of_answers(Shares(*SPLITS[0]), "eager")
     return torch.as_tensor(centroids)

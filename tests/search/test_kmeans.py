@@ -66,8 +66,10 @@ def test_every_round_is_made(metric, iterations):
 def test_equal_points_and_equal_centroids_go_to_the_lowest_index(dtype, path, precision):
     x = np.tile(normal(1, 72, dtype), (600, 1))
     with on(path):
+        assert not on_device(ops.kmeans, x, 300, iterations=0, precision=precision)[1].any()
         centroids, labels = map(host, on_device(ops.kmeans, x, 300, iterations=1, precision=precision))
-    assert not labels.any()
+    # The first centroid is now a mean, which rounding may have moved off the points.
+    assert set(labels) == {np.flatnonzero((centroids == x[0]).all(1))[0]}
     accuracy.normwise(centroids, x[:300].astype(float64))
 
 

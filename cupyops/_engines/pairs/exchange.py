@@ -167,7 +167,7 @@ class Exchange:
             self._add_to_gradients(anchors, of_anchors)
 
     def _count(self) -> None:
-        """Whatever the reduction, since another rank's may be a mean."""
+        """Adds up the ranks' counts whatever this rank's reduction is, since another's may be a mean."""
         home = self._home
         if not home.table.epilogue.counts_all_rows:
             home.for_each_term("count_terms")

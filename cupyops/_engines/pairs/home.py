@@ -69,7 +69,7 @@ class Home:
             self._plan.launch(launch, self.steps.staged.stats, self.state)
 
     def total(self, value: View | None) -> None:
-        """The stats hold the count of all ranks' terms, unless all rows count."""
+        """Where a mean does not count all rows, the stats must already hold the count of all ranks."""
         shares = isinstance(self._path, Resident) and self.table.regions[0].mutual
         self.steps.total(value, coefficients=any(self.gradients.inputs), share_max=shares, is_counted=True)
 

@@ -26,7 +26,7 @@ class Merge(NamedTuple):
 def record_merges(
     plan: Plan, table: Table, merges: Sequence[Merge], source: View | None, totals: View
 ) -> None:
-    """One or two, in one launch."""
+    """Makes one or two merges in one launch."""
     if rows := max(each.count for each in merges):
         team = Team(ceil_log2(min(ceil_div(max(1, *(each.splits for each in merges)), 4), WARP)))
         kernel = table.epilogue_kernel(
@@ -38,7 +38,7 @@ def record_merges(
 
 
 def record_merge(plan: Plan, table: Table, partials: Partials, rows: range, totals: View) -> None:
-    """Of some of its `rows`, into those rows of `totals`."""
+    """Adds the Partials of `rows`, which are some of those that it has, to the same rows of `totals`."""
     source = Splits(rows.start - partials.rows.start, len(partials.rows))
     record_merges(
         plan, table, [Merge(source, partials.splits, len(rows), rows.start, False)], partials.memory, totals
@@ -46,7 +46,7 @@ def record_merge(plan: Plan, table: Table, partials: Partials, rows: range, tota
 
 
 def new_partials(plan: Plan, table: Table, count: int) -> View:
-    """Of no logits yet."""
+    """Gives totals that have absorbed no logit yet."""
     totals = plan.empty((count, table.epilogue.partial), table.compute)
     record_merges(plan, table, [Merge(Splits(), 0, count, 0, True)], None, totals)
     return totals

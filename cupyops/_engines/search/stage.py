@@ -88,7 +88,7 @@ class Stage:
             share=share if problem.row_type == "MatrixRow" else share._replace(packs=0),
             assumes=[METRIC_CODES],
         )
-        if self._shifts:
+        if scales and self._shifts:
             record_assign(plan, scales.mT[1][range(len(place))], self._shifts[place])
         self._held = Operand(place, source if self._in_place else copy, scales, ids)
         return self._held

@@ -49,7 +49,10 @@ class Binding:
         schema = Schema(op, added)
         self.op = op
         takes_group = op.gathered is not None
-        self._any_call = self._ungrouped = Operators(op, schema, op.name, op.capturable and not takes_group)
+        capturable = op.capturable and not takes_group
+        self._any_call = self._ungrouped = Operators(
+            op, schema, op.name, capturable, communicates=takes_group
+        )
         # Collectives stay out of CUDA graphs, and Inductor's tag for that holds for a whole operator.
         if takes_group:
             self._ungrouped = Operators(op, schema, f"{op.name}_capturable", op.capturable)
@@ -72,7 +75,7 @@ class Binding:
 
     def _with_group(self, arguments: Sequence[Any], group: Any, local: tuple[str, ...]) -> list[Tensor]:
         check_group(TracedCall(self.op.name), group)
-        with refusing_together(group):
+        with refusing_together(group, *arguments):
             return self._route_with_group(self._values(arguments), group, local)
 
     def _route_with_group(self, values: list[Any], group: Any, local: tuple[str, ...]) -> list[Tensor]:

@@ -27,10 +27,12 @@ def _fixed_or_unknown(size: int) -> int:
 
 
 class Operators:
-    def __init__(self, op: Op, schema: Schema, name: str, capturable: bool) -> None:
+    def __init__(
+        self, op: Op, schema: Schema, name: str, capturable: bool, communicates: bool = False
+    ) -> None:
         self._op = op
         self._schema = schema
-        define = partial(register, capturable=capturable, function=op.name)
+        define = partial(register, capturable=capturable, communicates=communicates, function=op.name)
         self._forward = define(name, schema.forward, self._run_forward, self._fake_forward)
         if op.differentiable:
             self._backward = define(

@@ -22,6 +22,8 @@ from .._interop.roll_call import refusing_together
 from . import passes
 from .schema import Inputs, Schema
 
+_MAX_SAVED = 9  # tensors beyond the arguments
+
 
 class GroupCall(NamedTuple):
     named: dict[str, Any]  # the op's arguments
@@ -71,6 +73,7 @@ class OverRanks:
             self._run_forward,
             lambda *arguments: self.fake_forward(self._unpack(*arguments)),
             capturable=False,
+            communicates=True,
             function=op.name,
         )
         # A rank that ran it again would wait for those that do not, and might read what was overwritten.
@@ -93,6 +96,9 @@ class OverRanks:
         raise NotImplementedError
 
     def fake_forward(self, call: GroupCall) -> list[Tensor]:
+        return self.empty_results(call)
+
+    def empty_results(self, call: GroupCall) -> list[Tensor]:
         args = self.specs(call.named)
         return [self.empty(call, spec) for spec in (self.op.result(args), *self.op.state(args))]
 
@@ -114,7 +120,7 @@ class OverRanks:
 
     def _run_forward(self, *arguments: Any) -> list[Tensor]:
         call = self._unpack(*arguments)
-        with refusing_together(call.group):
+        with refusing_together(call.group, *call.named.values()):
             check_own_arguments(self.op, list(call.named.values()))
         return self.forward(call)
 
@@ -127,14 +133,16 @@ class LossOverRanks(OverRanks):
 
     def __init__(self, op: Op) -> None:
         super().__init__(op)
+        # No list of tensors, since torch could then not loop over a batch of incoming gradients.
+        saved = ", ".join(f"Tensor? saved{i}" for i in range(_MAX_SAVED))
+        results = ", ".join(["Tensor"] * len(op.differentiable))
         self._backward = register(
             f"{op.name}_over_ranks_backward",
-            f"(Tensor grad, Tensor[] saved, SymInt[] sizes, {self._arguments}) -> Tensor[]",
-            lambda grad, saved, _, *arguments: [
-                x.flatten() for x in self.backward(self._unpack(*arguments), grad, saved)
-            ],
+            f"(Tensor grad, SymInt[] sizes, {saved}, {self._arguments}) -> ({results})",
+            self._run_backward,
             self._fake_backward,
             capturable=False,
+            communicates=True,
         )
         self._forward.register_autograd(self._differentiate, setup_context=self._save)
         self._backward.register_autograd(self._refuse)
@@ -147,11 +155,19 @@ class LossOverRanks(OverRanks):
         """The gradients of `wrt`, in their arguments' types."""
         raise NotImplementedError
 
-    def _fake_backward(
-        self, grad: Tensor, saved: Sequence[Tensor], sizes: Sequence[int], *arguments: Any
-    ) -> list[Tensor]:
-        call = self._unpack(*arguments)
-        return [call.named[name].new_empty(size) for name, size in zip(call.wrt, sizes, strict=True)]
+    def _run_backward(self, grad: Tensor, _: Sequence[int], *arguments: Any) -> tuple[Tensor, ...]:
+        saved = [x for x in arguments[:_MAX_SAVED] if x is not None]
+        gradients = self.backward(self._unpack(*arguments[_MAX_SAVED:]), grad, saved)
+        return self._padded([x.flatten() for x in gradients])
+
+    def _fake_backward(self, grad: Tensor, sizes: Sequence[int], *arguments: Any) -> tuple[Tensor, ...]:
+        call = self._unpack(*arguments[_MAX_SAVED:])
+        return self._padded(
+            [call.named[name].new_empty(size) for name, size in zip(call.wrt, sizes, strict=True)]
+        )
+
+    def _padded(self, gradients: list[Tensor]) -> tuple[Tensor, ...]:
+        return *gradients, *(gradients[0].new_empty(0) for _ in self.op.differentiable[len(gradients) :])
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         call = self._unpack(*inputs)
@@ -181,13 +197,12 @@ class LossOverRanks(OverRanks):
             arguments = self._schema.pack(Inputs(list(values), None, True))
             sizes = [shape.numel() for shape in ctx.shapes.values()]
             positions = [self.op.differentiable.index(name) for name in wrt]
-            flat = self._backward(
-                grad, list(saved[len(tensors) :]), sizes, group, local, positions, *arguments
-            )
+            others = [*saved[len(tensors) :], *[None] * _MAX_SAVED][:_MAX_SAVED]
+            flat = self._backward(grad, sizes, *others, group, local, positions, *arguments)
             gradients = {
-                name: x.view(ctx.shapes[name]) for name, x in zip(wrt, flat, strict=True) if name in needed
+                name: x.view(ctx.shapes[name]) for name, x in zip(wrt, flat, strict=False) if name in needed
             }
         return tuple(map(gradients.get, names))
 
-    def _refuse(self, ctx: Any, grad_outputs: object) -> NoReturn:
+    def _refuse(self, ctx: Any, *grad_outputs: object) -> NoReturn:
         raise no_second_derivative(self.op.name)

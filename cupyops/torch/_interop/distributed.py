@@ -1,9 +1,7 @@
 """All-gather of rows and reduce-scatter of their gradients. A rank may have any number of rows."""
 
-import math
-import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -11,14 +9,10 @@ from torch import Tensor
 
 from ..._runtime.call import Call
 from . import collectives
-from .bridge import CUPY_TYPES
 from .call import TorchCall
 from .internals import copy_each, forbid_recomputing, process_group, size_known_at_run_time
 from .library import no_second_derivative, register
-from .roll_call import check_group, on_each_rank, roll_call
-
-_MAX_TENSORS = 7  # the most that one call compares between ranks
-_TYPES = list(CUPY_TYPES)
+from .roll_call import check_group, compare, on_each_rank
 
 
 def gather(
@@ -32,87 +26,6 @@ def gather(
     detached = [x.detach() for x in tensors.values()]
     *gathered, rows = _gather(detached, count, call.name, " ".join(tensors), group.group_name, group.size())
     return gathered, rows
-
-
-def type_code(dtype: torch.dtype) -> int:
-    return _TYPES.index(dtype)
-
-
-def agree(
-    call: Call,
-    group: "dist.ProcessGroup",
-    device: torch.device,
-    same: Mapping[str, Any],
-    own: Sequence[int] = (),
-) -> list[list[int]]:
-    """Raises on every rank unless they have the `same` values. Gives each of the numbers `own` by rank."""
-    every = roll_call(call, group, device, [*map(_as_number, same.values()), *own])
-    for (name, value), by_rank in zip(same.items(), every, strict=False):
-        if len(set(by_rank)) > 1:
-            got = on_each_rank([_like(value, number) for number in by_rank])
-            raise ValueError(call.message(name, "be the same on every rank", got))
-    return every[len(same) :]
-
-
-def _as_number(value: Any) -> int:
-    """Eight letters tell the values of any option apart."""
-    if isinstance(value, torch.dtype):
-        return type_code(value)
-    if isinstance(value, int):
-        return value
-    return int(
-        struct.unpack(
-            "q",
-            struct.pack("d", value + 0.0) if isinstance(value, float) else struct.pack("8s", value.encode()),
-        )[0]
-    )
-
-
-def _like(value: Any, number: int) -> Any:
-    """The inverse of `_as_number`, for a value of that type."""
-    packed = struct.pack("q", number)
-    if isinstance(value, str):
-        return repr(packed.rstrip(b"\0").decode())
-    return (
-        _TYPES[number]
-        if isinstance(value, torch.dtype)
-        else struct.unpack("d", packed)[0]
-        if isinstance(value, float)
-        else type(value)(number)
-    )
-
-
-class _Metadata(NamedTuple):
-    """A tensor's description for the other ranks. It is all 0 for a tensor that was not given."""
-
-    rows: int = 0
-    axes: int = 0
-    width: int = 0
-    dtype: int = 0
-
-    def __str__(self) -> str:
-        axes = f" in {self.axes} axes" * (self.axes > 2)
-        return f"{self.rows} rows of {self.width} {_TYPES[self.dtype]}{axes}" if self.axes else "none"
-
-
-def compare(
-    call: Call, group: "dist.ProcessGroup", tensors: dict[str, Tensor], terms: Sequence[int] = ()
-) -> tuple[list[list[int]], bool]:
-    """Each tensor's rows on each rank, and whether all ranks have brought `terms`, and the same ones."""
-    own = [_Metadata(len(x), x.ndim, math.prod(x.shape[1:]), type_code(x.dtype)) for x in tensors.values()]
-    spare = _MAX_TENSORS - len(own)
-    numbers = [number for each in own + [_Metadata()] * spare for number in each]
-    device = next(iter(tensors.values())).device
-    every = roll_call(call, group, device, [*numbers, len(terms), *terms])
-    rows = []
-    for i, name in enumerate([*tensors, *["the optional tensors"] * spare]):
-        by_rank = [_Metadata(*each) for each in zip(*every[4 * i : 4 * i + 4], strict=True)]
-        if any(each[1:] != by_rank[0][1:] for each in by_rank):
-            raise ValueError(
-                call.message(name, "have the same width and type on every rank", on_each_rank(by_rank))
-            )
-        rows.append([each.rows for each in by_rank])
-    return rows[: len(own)], bool(terms) and all(len(set(each)) == 1 for each in every[len(numbers) :])
 
 
 def joined(x: Tensor, rows: Sequence[int], group: "dist.ProcessGroup") -> Tensor:
@@ -166,10 +79,12 @@ def _fake_even_gather(
 
 
 _GATHER = "(Tensor[] tensors, int joined, str function, str arguments, str group, int ranks) -> Tensor[]"
-_gather = register("gather_and_count", _GATHER, _run_gather, _fake_gather, capturable=False)
+_gather = register(
+    "gather_and_count", _GATHER, _run_gather, _fake_gather, capturable=False, communicates=True
+)
 forbid_recomputing(_gather, lambda _: True)  # a rank that gathered again would wait for those that do not
 # The first release's operator, which its exported graphs hold.
-register("gather_ranks", _GATHER, _run_even_gather, _fake_even_gather, capturable=False)
+register("gather_ranks", _GATHER, _run_even_gather, _fake_even_gather, capturable=False, communicates=True)
 
 
 def _own_share(gradient: Tensor, group: str, rank_rows: Tensor | None = None, own_rows: int = 0) -> Tensor:
@@ -201,5 +116,6 @@ own_share = register(
     _own_share,
     _fake_share,
     capturable=False,
+    communicates=True,
 )
 own_share.register_autograd(_refuse)

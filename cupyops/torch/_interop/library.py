@@ -18,6 +18,7 @@ def register(
     *,
     mutates: tuple[str, ...] = (),
     capturable: bool = True,
+    communicates: bool = False,
     function: str = "",
 ) -> torch.library.CustomOpDef:
     """`fake` gives empty results like `run`'s. Inductor's CUDA graphs skip what is not `capturable`.
@@ -28,6 +29,8 @@ def register(
     definition = torch.library.custom_op(
         f"cupyops::{name}", run, mutates_args=mutates, schema=schema, tags=tags
     )
+    if communicates:  # on a rank without rows its results are empty, and Inductor would drop it
+        torch.fx.node.has_side_effect(getattr(torch.ops.cupyops, name).default)
     names = re.findall(r"(\w+)(?:=[^,]*)?(?:,|\) ->)", schema[: schema.index("->") + 2])
 
     def checked_fake(*arguments: Any) -> Any:

@@ -9,14 +9,15 @@ from torch import Tensor
 from ..._op.declaration import Task
 from ..._op.over_ranks import ShardedLoss
 from ..._op.pairwise import PairsLoss
+from .._binder.group import Group
 from .._binder.over_ranks import GroupCall, LossOverRanks, rows_at_run_time, run_pass
-from .._binder.ranks import Group
 from .._interop.call import TorchCall
-from .._interop.distributed import agree, joined, own_share
+from .._interop.distributed import joined, own_share
+from .._interop.roll_call import agree
 
 
 class ShardedClasses(LossOverRanks):
-    """It saves the ranks' rows, and then the rows, the labels and the terms of all ranks."""
+    """It saves each rank's number of rows, and then the rows, the labels and the terms of all ranks."""
 
     op: PairsLoss
 
@@ -41,7 +42,7 @@ class ShardedClasses(LossOverRanks):
         return [value, torch.tensor(rows, device="cpu"), all_z, labels, state]
 
     def fake_forward(self, call: GroupCall) -> list[Tensor]:
-        value, state = super().fake_forward(call)
+        value, state = self.empty_results(call)
         rows = value.new_empty(call.group.size(), dtype=torch.int64, device="cpu")
         z, labels = call.named["z"], call.named["labels"]
         return [

@@ -1,6 +1,5 @@
 """The contrastive losses. A rank's rows meet those of all ranks, which come in slices or all at once."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,18 +12,21 @@ from ..._op.over_ranks import SlicedLoss
 from ..._op.pairwise import PairsLoss
 from ..._runtime.dtypes import product_type, promote
 from .._binder import passes
+from .._binder.group import Group
 from .._binder.over_ranks import GroupCall, LossOverRanks, rows_at_run_time, run_pass
-from .._binder.ranks import Gathering, Group, counted_names, owners_of, with_ranks
+from .._binder.ranks import Gathering, counted_names, owners_of, sent_names, with_ranks
 from .._interop.bridge import CUPY_TYPES, TORCH_TYPES
 from .._interop.call import TorchCall
-from .._interop.distributed import compare, joined, type_code
+from .._interop.distributed import joined
+from .._interop.roll_call import compare, float_bits, type_code
 
 
 class Contrastive(LossOverRanks):
-    """It saves the same list for both ways, with no rows in what the chosen one does not need.
+    """A graph cannot know whether the rows will come in slices, so both cases save the same list of tensors.
 
-    That is the ranks' rows and the way, the state, a kept slice, and then either the gradients or the
-    gathered arrays.
+    That is a header, the state, a kept slice, and then either the gradients or the gathered arrays. Those
+    that a case does not need have no rows. The header has the ranks' sizes, and last whether the rows came
+    in slices.
     """
 
     op: PairsLoss
@@ -45,12 +47,12 @@ class Contrastive(LossOverRanks):
         named = call.named
         sent = self._sent(call)
         counted = {name: named[name] for name in counted_names(self.op, sent)}
-        rows, alike = compare(TorchCall(self.op.name), call.group, counted, self._terms_of_slicing(call))
+        rows, alike = compare(TorchCall(self.op.name), call.group, counted, self._conditions_for_slices(call))
         of_all = sum(
             sum(each) for name, each in zip(sent, rows, strict=False) if name in self.op.differentiable
         )
         large = self._shares_logits or not fits_one_slice(of_all, call.first.shape[1])
-        in_slices = alike and large and call.group.size() > 1
+        in_slices = alike and large
         header = torch.tensor([*rows, [in_slices] * call.group.size()], device="cpu")
         gathered = (
             {}
@@ -118,12 +120,10 @@ class Contrastive(LossOverRanks):
         return [owner.receive(x) for owner, x in zip(owners.values(), gradients, strict=True)]
 
     def _sent(self, call: GroupCall) -> list[str]:
-        return [
-            name for name in self.op.gathered or () if call.named[name] is not None and name not in call.local
-        ]
+        return sent_names(self.op, call.named, call.local)
 
     def _has_gradients_at_once(self, call: GroupCall) -> bool:
-        """Once all rows are gathered."""
+        """Whether a forward pass on gathered rows makes the gradients too."""
         return bool(call.wrt) and passes.grads_in_forward(self.op, list(call.named.values()))
 
     def _saved_like(self, call: GroupCall, value: Tensor) -> list[Tensor]:
@@ -139,20 +139,22 @@ class Contrastive(LossOverRanks):
             last = [named[name] for name in self._sent(call)]
         return [state, value.new_empty(0, dtype=torch.uint8), *last]
 
-    def _terms_of_slicing(self, call: GroupCall) -> list[int]:
+    def _conditions_for_slices(self, call: GroupCall) -> list[int]:
         """Ranks that differ in any of these gather all rows instead. So they do with a guide."""
         named = call.named
-        if named.get("guide_query") is not None:
+        if named.get("guide_query") is not None or call.group.size() == 1:
             return []
         embeddings = [named[name] for name in self.op.differentiable if self.op.rules[name].kind == "array"]
         common = promote(CUPY_TYPES[x.dtype] for x in embeddings if x is not None)
-        terms = [type_code(TORCH_TYPES[each]) for each in (common, product_type(common, named["precision"]))]
-        terms += [named["normalize"], named.get("in_batch_negatives", True)]
-        terms.append(sum(1 << self.op.differentiable.index(name) for name in call.wrt))
+        conditions = [
+            type_code(TORCH_TYPES[each]) for each in (common, product_type(common, named["precision"]))
+        ]
+        conditions += [named["normalize"], named.get("in_batch_negatives", True)]
+        conditions.append(sum(1 << self.op.differentiable.index(name) for name in call.wrt))
         if self._shares_logits:  # a scale on the device makes the host wait for it
             scale = named["logit_scale"]
-            terms += [isinstance(scale, Tensor), *struct.unpack("q", struct.pack("d", float(scale)))]
-        return terms
+            conditions += [isinstance(scale, Tensor), float_bits(float(scale))]
+        return conditions
 
     def _group(self, call: GroupCall, header: Tensor) -> Group:
         names = counted_names(self.op, self._sent(call))

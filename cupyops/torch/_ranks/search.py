@@ -12,11 +12,12 @@ from ..._op.declaration import Task
 from ..._ops.search.retrieval import RANK_OF_ROWS
 from ..._runtime.splitting import parts
 from ..._runtime.tuning import TUNING
+from .._binder.group import Group
 from .._binder.over_ranks import GroupCall, OverRanks, run_pass
-from .._binder.ranks import Group
 from .._interop import collectives
 from .._interop.call import TorchCall
-from .._interop.distributed import agree, joined
+from .._interop.distributed import joined
+from .._interop.roll_call import agree
 
 
 class _Round(NamedTuple):
@@ -81,7 +82,7 @@ class ShardedTopK(OverRanks):
             "min_scores": self._bounds(call, "min_score", -math.inf) if any_bounded else None,
             "max_scores": self._bounds(call, "max_score", math.inf) if any_bounded else None,
         }
-        scores, indices = self.fake_forward(call)
+        scores, indices = self.empty_results(call)
         bytes_each = query.shape[1] * query.itemsize + 16 * (excluded + candidates) + 64 * k
         for each in _rounds(call.group, queries, bytes_each):
             arguments: dict[str, Any] = named | {"min_score": None, "max_score": None}
@@ -147,7 +148,7 @@ class ShardedRanks(OverRanks):
             dist.all_reduce(counts, group=call.group)
             ranks[each.own] = counts.split(each.counts)[rank]
         ranks = ranks.where((targets >= 0) & (targets < sum(rows)), sum(rows))
-        return [ranks[:, :own_answers].reshape(self.fake_forward(call)[0].shape).contiguous()]
+        return [ranks[:, :own_answers].reshape(self.empty_results(call)[0].shape).contiguous()]
 
     def _count(self, call: GroupCall, query: Tensor, targets: Tensor) -> Tensor:
         """The `targets` count from this rank's first key."""
@@ -169,7 +170,7 @@ class ShardedKMeans(OverRanks):
     def forward(self, call: GroupCall) -> list[Tensor]:
         named = call.named
         x = named["x"]
-        same = {"the width": x.shape[1], "the centroids' type": self.fake_forward(call)[0].dtype}
+        same = {"the width": x.shape[1], "the centroids' type": self.empty_results(call)[0].dtype}
         same |= {name: named[name] for name in ("k", "iterations", "metric", "seed")}
         same["whether init is given"] = named["init"] is not None
         (rows,) = agree(TorchCall(self.op.name), call.group, x.device, same, [len(x)])

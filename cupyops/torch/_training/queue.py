@@ -78,7 +78,7 @@ def enqueue(
     call = TracedCall("enqueue")
     if group is not None:
         check_group(call, group)
-    with refusing_together(group), torch.no_grad():
+    with refusing_together(group, queue, keys), torch.no_grad():
         queue = call.array("queue", queue, NUMBERS_AND_BOOL)
         keys = call.array("keys", keys, NUMBERS_AND_BOOL)
         if not isinstance(position, Tensor):

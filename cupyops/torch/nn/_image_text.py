@@ -96,7 +96,7 @@ class ClipLoss(_ImageTextLoss):
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
         group = self._group()
-        with refusing_together(group):
+        with refusing_together(group, image_features):
             if isinstance(logit_bias, Tensor) and logit_bias.numel() != 1:
                 got = f"shape {tuple(logit_bias.shape)}"
                 raise ValueError(call_of(self).message("logit_bias", "have one element", got))

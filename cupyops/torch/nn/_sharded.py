@@ -93,9 +93,10 @@ class ShardedArcFaceLoss(torch.nn.Module):
         if ranks > 1 and not torch.compiler.is_compiling() and is_averaged_by_ddp(self.W):
             needed = "stay outside DistributedDataParallel, which would mix the ranks' classes"
             raise ValueError(call.message("the module", needed, "one inside it"))
-        with refusing_together(world()):
+        with refusing_together(world(), embeddings, self.W):
             labels = call.tensor("labels", labels).to(call.tensor("embeddings", embeddings).device)
         follow(self, self.W, embeddings)
+        embeddings = embeddings.to(torch.promote_types(embeddings.dtype, self.W.dtype))  # to round once
         # No DDP averages W's gradient. Scaling the small tensors on either side saves a pass over it.
         loss = margin_softmax_loss(
             _with_gradient_times(embeddings, ranks),

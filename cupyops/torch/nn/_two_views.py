@@ -184,7 +184,7 @@ class VICRegLoss(torch.nn.Module):
 
     def forward(self, z_a: Tensor, z_b: Tensor) -> Tensor:
         call = call_of(self)
-        with refusing_together(world(self.gather_distributed)):
+        with refusing_together(world(self.gather_distributed), z_a):
             shape = tuple(call.tensor("z_a", z_a).shape)
             call.shape("z_b", tuple(call.tensor("z_b", z_b).shape), shape, like="z_a")
         if len(shape) <= 2:
