@@ -1,4 +1,4 @@
-"""Differences from the peers that docs/modules.md lists."""
+"""What docs/modules.md says of the peers in unusual cases."""
 
 import lightly.loss
 import pytest
@@ -11,14 +11,14 @@ from tests.peers.comparison import DEVICE, normal
 LABELS = torch.tensor([0, 0, 1, 1, 2, 2], device=DEVICE)
 
 
-def test_supcon_does_not_hide_a_nan():
-    z = normal(6, 8)
+def test_neither_supcon_hides_a_nan():
+    z = normal(6, 8, seed=0)
     z[0] = torch.nan
-    assert nn.SupConLoss()(z, LABELS).isnan() and not losses.SupConLoss()(z, LABELS).isnan()
+    assert nn.SupConLoss()(z, LABELS).isnan() and losses.SupConLoss()(z, LABELS).isnan()
 
 
 def test_multi_similarity_weights_each_row_by_its_class():
-    z, weights = normal(6, 8), torch.tensor([1.0, 2.0, 6.0], device=DEVICE)
+    z, weights = normal(6, 8, seed=0), torch.tensor([1.0, 2.0, 6.0], device=DEVICE)
     terms = losses.MultiSimilarityLoss(reducer=reducers.DoNothingReducer())(z, LABELS)["loss"]["losses"]
     own, theirs = (
         library.MultiSimilarityLoss(reducer=reducers.ClassWeightedReducer(weights))(z, LABELS)
@@ -29,7 +29,7 @@ def test_multi_similarity_weights_each_row_by_its_class():
 
 
 def test_barlow_twins_refuses_an_empty_batch():
-    z = normal(0, 8)
+    z = normal(0, 8, seed=0)
     assert lightly.loss.BarlowTwinsLoss()(z, z).shape == ()
     with pytest.raises(ValueError, match="at least two rows"):
         nn.BarlowTwinsLoss()(z, z)
@@ -45,7 +45,7 @@ def test_an_option_that_cannot_be_learnt_is_refused(name, sizes, option):
 
 
 def test_koleo_follows_nearly_collapsed_rows_under_autocast_if_highest():
-    z = (normal(1, 16) + 0.01 * normal(64, 16, seed=1)).requires_grad_()
+    z = (normal(1, 16, seed=0) + 0.01 * normal(64, 16, seed=1)).requires_grad_()
     exact = z.detach().double().requires_grad_()
     (expected,) = torch.autograd.grad(lightly.loss.KoLeoLoss()(exact), exact)
 

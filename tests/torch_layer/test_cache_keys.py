@@ -10,7 +10,7 @@ import cupyops.torch as layer
 from cupyops._runtime import tuning
 from tests.torch_layer.tensors import normal
 
-ROWS, WIDTH = 16, 64
+ROWS, WIDTH = 512, 256  # enough for the kernels that load whole packs
 
 
 def view(flat, start=0, rows=ROWS, pitch=WIDTH):

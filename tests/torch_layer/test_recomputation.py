@@ -1,13 +1,17 @@
 """Under a memory budget torch.compile runs operators again in the backward pass, after a state has moved."""
 
 import copy
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch._functorch.config as partitioner
+import torch.distributed as dist
 
 import cupyops.torch as layer
 from cupyops.torch import nn
+from cupyops.torch._interop import roll_call
 from tests.selection import INDUCTOR
 from tests.torch_layer.tensors import DEVICE, normal
 
@@ -76,3 +80,20 @@ def test_a_module_that_writes_its_state_refuses_a_budget_of_zero(name):
         pytest.raises(Exception, match="activation_memory_budget must be above 0"),
     ):
         gradient(make().to(DEVICE), shape, "aot_eager_decomp_partition")
+
+
+@pytest.mark.parametrize("loss", [layer.nt_xent_loss, layer.vicreg_loss])
+def test_the_backward_pass_repeats_no_roll_call(loss, monkeypatch):
+    """Each rank chooses what to repeat, so the others might not answer."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with (
+            partitioner.patch(activation_memory_budget=0.01, enable_autograd_cache=False),
+            mock.patch.object(roll_call, "_exchange", wraps=roll_call._exchange) as exchange,
+        ):
+            got = gradient(partial(loss, group=dist.group.WORLD), (8, 12), "aot_eager_decomp_partition")
+    finally:
+        dist.destroy_process_group()
+    assert exchange.call_count == 1
+    torch.testing.assert_close(got, gradient(loss, (8, 12)))

@@ -88,10 +88,10 @@ class TracedCall(TorchCall):
 
     __slots__ = ()
 
-    def array(self, argument: str, value: Any, types: TypeSet = ANY) -> Tensor:
+    def array(self, argument: str, value: Any, types: TypeSet | None = None) -> Tensor:
         tensor = self.tensor(argument, value)
         sharded.refuse(self, argument, tensor)
-        self.check_kind(argument, tensor, types)
+        self.check_kind(argument, tensor, types or ANY)  # torch 2.11 cannot trace that as a default
         if has_tangent(tensor):  # an operator would drop it without a word
             needed = "have no tangent, since there is no forward-mode derivative"
             raise NotImplementedError(self.message(argument, needed, "a dual tensor"))
