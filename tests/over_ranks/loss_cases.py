@@ -96,5 +96,5 @@ def check(
     assert [x.dtype for x in got] == [x.dtype for x in leaves]
 
 
-# Of an error's norm over the result's: about three times the largest that the cases have.
-BOUNDS = {torch.float64: 1e-13, torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+# Of an error's norm over the result's: about three times the largest at widths of 8 and 21.
+BOUNDS = {torch.float64: 4e-15, torch.float32: 1.1e-6, torch.float16: 1.7e-3, torch.bfloat16: 8.5e-3}
