@@ -18,6 +18,7 @@ from tests.torch_layer.tensors import Recorded, array, opcheck, tensor
 from tests.torch_layer.test_graphs import graphs_pool
 
 WRT = ("query", "key", "negatives")
+SCHEDULES = [(0.0, 3.0, 1.0), (3.0, 0.0, 0)]
 
 
 def every_option(rows=70):
@@ -49,8 +50,14 @@ def test_autograd_also_if_the_queue_and_its_guide_are_written_between_the_passes
     verify(case, value, tensors)
 
 
-@pytest.mark.parametrize("mode", ["eager", full("aot_eager")])
-@pytest.mark.parametrize("schedule", [(0.0, 3.0, 1.0), (3.0, 0.0, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("mode", "schedule"),
+    [
+        *(("eager", each) for each in (*SCHEDULES, np.float32([0, 3, 1]))),
+        *(full("aot_eager", each) for each in SCHEDULES),
+    ],
+    ids=str,
+)
 def test_a_hardness_that_changes_from_call_to_call(mode, schedule):
     """0 has a plan of its own, and neither may serve the other."""
     case = every_option()
@@ -59,7 +66,7 @@ def test_a_hardness_that_changes_from_call_to_call(mode, schedule):
     with on("blocks"), torch.no_grad():
         for hardness in schedule:
             value = loss(**tensors | {"hardness": hardness})
-            accuracy.loss_value(array(value), case.but(hardness=hardness).expected(())[0])
+            accuracy.loss_value(array(value), case.but(hardness=float(hardness)).expected(())[0])
 
 
 @pytest.mark.sim

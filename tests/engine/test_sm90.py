@@ -95,6 +95,30 @@ def test_few_rows_in_both_block_orders(name, width, rows):
             CHECKS[name](max(rows, 2 * (name == "symmetric")), width, bfloat16)
 
 
+def test_a_loop_over_blocks_moves_the_tensor_maps():
+    with on_sm90(pairs_block_bytes=256), mock.patch.object(plan, "Loop", wraps=plan.Loop) as loop:
+        CHECKS["clip"](70, 328, bfloat16)
+    assert loop.called
+
+
+def test_the_tensor_maps_have_the_sizes_that_a_loop_gives_the_launch():
+    """Each launch is recorded for one row by one column, and then gets its real sizes as in a loop."""
+
+    def as_in_a_loop(self, kernel, grid, threads, params, shared, matrices):
+        first = params.copy()
+        first.reshape(-1).view(np.int64)[:2] = 1
+        record(self, kernel, grid, threads, first, shared, matrices)
+        words[id(self)] = params.reshape(-1).view(np.int64)
+
+    def run(self, *arguments):
+        self.call_with(words[id(self)], *arguments)
+
+    record, words = tensor_map.MappedLaunch.__init__, {}
+    with on_sm90(), mock.patch.multiple(tensor_map.MappedLaunch, __init__=as_in_a_loop, __call__=run):
+        CHECKS["clip"](70, 328, bfloat16)
+    assert words
+
+
 def test_rows_that_no_tensor_map_can_describe_are_staged():
     """A misaligned view, and one with an inner stride, give the bits of dense rows."""
     case = make("clip", 40, 328, bfloat16)

@@ -1,6 +1,7 @@
 """What cupyops.torch.nn does that needs no peer to check. tests/peers has the comparisons."""
 
 import importlib
+import inspect
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from cupyops.torch import nn
 from tests.test_docs import run_docstring
-from tests.torch_layer.tensors import DEVICE, normal
+from tests.torch_layer.tensors import DEVICE, Recorded, normal, tf32
 
 Z, LABELS = torch.zeros(4, 8), torch.arange(4)
 
@@ -63,6 +64,21 @@ CALLS = {
 def test_an_argument_of_a_call_is_refused_by_name(argument):
     with pytest.raises((ValueError, TypeError), match=f": {argument} must"):
         CALLS[argument]()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in nn.__all__ if "precision" in inspect.signature(getattr(nn, name)).parameters]
+)
+@pytest.mark.parametrize(("precision", "meant"), [("high", "high"), ("auto", "high"), ("highest", "highest")])
+def test_precision_reaches_the_operator(name, precision, meant):
+    z = torch.empty(4, 8, device="meta")
+    others = {"ClipLoss": (z, 2.0), "SigLipLoss": (z, 2.0, 0.0), "KoLeoLoss": ()}
+    others |= dict.fromkeys(["NTXentLoss", "BarlowTwinsLoss", "VICRegLoss"], (z,))
+    module = getattr(nn, name)(*(4, 8) if "Face" in name else (), precision=precision)
+    with tf32("new"), Recorded() as recorded:
+        module(z, *others.get(name, [LABELS]))
+    options = {x for _, arguments in recorded.calls for x in arguments if isinstance(x, str)}
+    assert recorded.calls and ("high" in options) == (meant == "high")
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 4, 6, 7, 20])

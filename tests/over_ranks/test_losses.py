@@ -1,6 +1,7 @@
 """The losses with `group` on two and three ranks, in slices of a few rows, with collectives that end late."""
 
 from functools import cache, partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ import torch.distributed as dist
 
 import cupyops
 import cupyops.torch as layer
+from cupyops._op import tuner
 from cupyops._runtime import tuning
 from tests.over_ranks.late import late_collectives
 from tests.over_ranks.loss_cases import EMPTY_FIRST, EVEN, FORMS, UNEVEN, arguments, check
 from tests.ranks import DEVICE, NCCL, on_ranks, prepared
 from tests.selection import full
+from tests.tuning.scripted import favouring
 
 
 def in_slices(width, places=2):
@@ -71,6 +74,8 @@ def sharded_classes():
         check("arcface", EVEN, changes=reductions, grads=(3.0, 0.0, -0.5))
         check("arcface", EVEN, frozen=["z"])
         check("arcface", EVEN, frozen=["weight"])
+        types = torch.int64, torch.uint8, torch.int16
+        check("arcface", EVEN, changes=[{"labels": torch.arange(16, dtype=each) % 11} for each in types])
     _, named = arguments("arcface", dist.get_rank(), 3, 8, torch.float64)
     z, weight = (named[name].to(DEVICE) for name in ("z", "weight"))
     labels = torch.tensor([-1, 0, 37], device=DEVICE)
@@ -84,6 +89,17 @@ def on_tensor_cores():
         check("open_clip", UNEVEN, 264, torch.float32, precision="high", grads=(3.0, 1.0, 0.5))
     with in_slices(8), late_collectives():
         check("nt_xent", UNEVEN, 8, torch.bfloat16)
+
+
+def a_gap_between_long_rows():
+    """Rows are scaled for float16, and the gap is not. Whole numbers keep every product clear of it."""
+    changes = []
+    for rank, rows in enumerate(UNEVEN):
+        _, named = arguments("mined", rank, rows, 8, torch.float32)
+        changes.append({name: (4 * named[name]).round() for name in ("query", "key", "negatives")})
+    options = {"normalize": False, "temperature": 64.0, "hardness": 0.0, "max_negative_gap": 8.5}
+    with in_slices(8), late_collectives():
+        check("mined", UNEVEN, 8, torch.float32, changes=changes, precision="high", **options)
 
 
 def compiled(mode="aot_eager", forms=("clip", "mined", "arcface")):
@@ -115,16 +131,24 @@ def second_derivatives_and_checkpoints():
             gradient.sum().backward()
 
 
+def under_autotune():
+    """A trial would run collectives that the other ranks do not."""
+    no_trial = mock.patch.object(tuner.Listener, "trying", side_effect=AssertionError("a trial began"))
+    with in_slices(8), favouring("cublas") as timed, no_trial, cupyops.autotune():
+        check("nt_xent", UNEVEN, 8, torch.bfloat16)
+    assert not timed
+
+
 def usual(rank):
     every_form()
     ranks_that_differ()
     one_slice()
     sharded_classes()
     on_tensor_cores()
+    a_gap_between_long_rows()
     compiled()
     second_derivatives_and_checkpoints()
-    with in_slices(8), cupyops.autotune():
-        check("nt_xent", UNEVEN, 8, torch.bfloat16)
+    under_autotune()
     return rank
 
 

@@ -119,6 +119,8 @@ def findings(rank, mode):
         default_targets()
     with tuning.override(search_travel_bytes=1):
         ranks_of_answers(Shares(*SPLITS[0]), "eager")
+    with tuning.override(search_window_bytes=1):  # a round's queries then take several chunks
+        ranks_of_answers(Shares(*SPLITS[0]), "eager")
     return torch.as_tensor(centroids)
 
 

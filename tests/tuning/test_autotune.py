@@ -72,6 +72,18 @@ with mock.patch.object(profile, "_kernels_hash", lambda: "changed"):
     assert python(file).stdout.split() == ["256", "128"]
 
 
+def test_a_refused_tile_is_not_used_or_timed_though_it_once_won():
+    with favouring(LARGEST) as timed, ops.autotune():
+        clip().check(())
+    assert threads_of(clip()) == 256
+    profile.save(0, Entry(refused=(next(tile for tile in timed if LARGEST in tile),)))
+    as_a_new_process()
+    assert threads_of(clip()) == 128
+    with favouring(LARGEST) as timed, ops.autotune():
+        clip(10).check(())
+    assert timed and not any(LARGEST in tile for tile in timed)
+
+
 def test_cublas_is_among_the_candidates():
     with favouring("cublas"), ops.autotune():
         clip().check(())
