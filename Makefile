@@ -7,6 +7,8 @@ TEST := .venv-test
 # The peers need torchvision, and so another torch.
 PEERS := .venv-peers
 OLDEST := .venv-oldest-torch
+# Tests start many processes, which share their bytecode. With the pad, malloc keeps NVRTC's memory between kernels.
+PYTEST_ENV := PYTHONDONTWRITEBYTECODE= MALLOC_TOP_PAD_=134217728
 
 .PHONY: demo bench test test-full test-sample test-peers test-oldest-torch lint
 
@@ -20,21 +22,20 @@ bench:
 	@$(TEST)/bin/python -m bench.card $(ARGS)
 
 test: $(TEST)/installed
-	$(TEST)/bin/pytest -n auto $(ARGS)
+	$(PYTEST_ENV) $(TEST)/bin/pytest -n auto $(ARGS)
 
 test-full: $(TEST)/installed
-	$(TEST)/bin/pytest -n auto -m full $(ARGS)
+	$(PYTEST_ENV) $(TEST)/bin/pytest -n auto -m full $(ARGS)
 
 test-sample: $(TEST)/installed
-	$(TEST)/bin/pytest -n auto -m full --share 0.02 --seed $$(git rev-parse HEAD) $(ARGS)
+	$(PYTEST_ENV) $(TEST)/bin/pytest -n auto -m full --share 0.02 --seed $$(git rev-parse HEAD) $(ARGS)
 
-# Its install compiles no bytecode, so the first process to import a file must keep it for the others.
 test-peers: $(PEERS)/installed
-	PYTHONDONTWRITEBYTECODE= $(PEERS)/bin/pytest -n auto --dist loadfile tests/peers $(ARGS)
+	$(PYTEST_ENV) $(PEERS)/bin/pytest -n auto --dist loadfile tests/peers $(ARGS)
 
 # The torch layer on the oldest torch that is supported. The two slow files left out reach no more of torch.
 test-oldest-torch: $(OLDEST)/installed
-	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -n auto tests/torch_layer tests/modules tests/*/test_torch.py tests/over_ranks/test_losses.py \
+	$(PYTEST_ENV) $(OLDEST)/bin/pytest -n auto tests/torch_layer tests/modules tests/*/test_torch.py tests/over_ranks/test_losses.py \
 		$(addprefix --ignore tests/torch_layer/,test_examples.py test_statistics_over_ranks.py) $(ARGS)
 
 lint: $(TEST)/installed

@@ -1,5 +1,6 @@
 """Chooses what the tests and benchmarks run on: a GPU if there is one, else the simulator."""
 
+import gc
 import os
 import random
 import re
@@ -92,6 +93,10 @@ def pytest_collection_modifyitems(config, items):
         (kept if wanted and (drawn or item.get_closest_marker("essential")) else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = kept
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the cases, and torch
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,7 @@ import torch
 import cupysim
 from cupyops._runtime import tuning
 from tests.process import python
+from tests.selection import essential
 from tests.table.batch_statistics import sigreg
 
 pytest.importorskip("matplotlib")
@@ -89,6 +90,7 @@ def test_the_losses_without_negatives_beat_the_untrained_network(loss):
     assert after > before + 5
 
 
+@essential
 def test_simclr_beats_raw_pixels():
     before, after, raw = demo()
     assert raw == pytest.approx(85.8, abs=1)

@@ -39,8 +39,9 @@ def count_loss(name, rows, ranks, width, dtype=torch.float32, **more):
     ("name", "rows", "ranks", "width", "dtype"),
     cross(
         *(LOSSES, (256, 4096), (2, 8, 30, 256), (128, 768, 1152), (torch.float32, torch.bfloat16)),
-        usual=[(name, 4096, 256, 768, torch.float32) for name in LOSSES]
+        usual=[(name, 4096, 30, 768, torch.float32) for name in LOSSES]
         + [("nt_xent_loss", 4096, 8, 128, torch.bfloat16)],
+        essential=(LOSSES, (4096,), (256,), (768,), (torch.float32,)),
     ),
 )
 def test_memory_does_not_grow_with_the_other_ranks_elements(name, rows, ranks, width, dtype):

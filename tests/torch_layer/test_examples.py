@@ -79,6 +79,7 @@ def test_sharded_classes_resume_on_another_number_of_ranks_as_if_they_had_not_st
     assert halfway > last_loss(3, "resumed", 5) == pytest.approx(last_loss(1, "whole", 10), rel=1e-4)
 
 
+@essential
 def test_moco_runs_under_torchrun_and_queues_the_keys_of_all_ranks():
     output, ranks = moco("--steps", "3", "--batch", "16", "--queue", "80")
     assert re.search(rf"step 2: loss \d\.\d+, queue at {3 * 16 * ranks % 80}\n", output)

@@ -6,6 +6,7 @@ from torch.export.passes import move_to_device_pass
 
 from cupyops._runtime import tuning
 from tests.ranks import on_ranks
+from tests.selection import essential
 from tests.torch_layer.exported.program import FOLDER, PROGRAMS, WITH_GROUP, inputs
 from tests.torch_layer.tensors import DEVICE, normal, on_device
 
@@ -48,6 +49,7 @@ def with_group(rank):
     return rank
 
 
+@essential
 @pytest.mark.sim
 def test_released_graphs_with_a_group(tmp_path):
     assert on_ranks(with_group, 2, tmp_path) == [0, 1]
