@@ -95,8 +95,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk all the cases, and torch
+def pytest_collection_finish(session):
+    gc.freeze()  # or the garbage collector would walk all the cases, and torch, again and again
+    session.config.add_cleanup(gc.unfreeze)
 
 
 def pytest_runtest_setup(item):

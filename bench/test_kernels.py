@@ -70,7 +70,11 @@ def test_every_card_has_rates_and_many_spellings():
 
 @pytest.mark.parametrize(
     ("word", "names"),
-    [("add", ["add"]), ("of-10M", ["topk-1-of-10M", "topk-16-of-10M"]), ("rms*both", ["rms_norm-4096-both"])],
+    [
+        ("add", ["add"]),
+        ("16-of-10M", ["topk-16-of-10M", "int8-16-of-10M"]),
+        ("rms*both", ["rms_norm-4096-both"]),
+    ],
 )
 def test_choosing_workloads(word, names):
     assert [workload.name for workload in kernels.chosen(catalogue.ALL, [word])] == names

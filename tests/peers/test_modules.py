@@ -208,7 +208,7 @@ def parameters(function):
     return [(x.name, x.default) for x in inspect.signature(function).parameters.values() if x.name != "self"]
 
 
-@pytest.mark.parametrize("name", nn.__all__)
+@pytest.mark.parametrize("name", [name for name in nn.__all__ if name != "ShardedArcFaceLoss"])  # no peer
 def test_every_argument_of_the_peer_is_there_with_its_default(name):
     ours, theirs = getattr(nn, name), PEERS[name]
     assert parameters(ours.forward) == parameters(theirs.forward)

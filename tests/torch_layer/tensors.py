@@ -139,11 +139,15 @@ def operator_calls(op):
 
 
 def opcheck(recorded, checks):
-    """Backward ops get no gradients of their own. They are traced as part of their forward ops."""
+    """Backward ops get no gradients of their own. They are traced as part of their forward ops.
+
+    Tracing would differentiate all results, and those of an op that works ahead include its gradients.
+    So that op is traced without any here, and with them in test_compile.py.
+    """
+    tracing = "test_aot_dispatch_dynamic" in checks
     for operator, arguments in recorded.calls:
-        if "_backward" not in operator.name():
+        is_backward = "_backward" in operator.name()
+        if is_backward or (tracing and operator.name().endswith("_ahead")):
+            arguments = tree_map_only(torch.Tensor, torch.detach, arguments)
+        if not (is_backward and tracing):
             torch.library.opcheck(operator, arguments, test_utils=checks)
-        elif "test_aot_dispatch_dynamic" not in checks:
-            torch.library.opcheck(
-                operator, tree_map_only(torch.Tensor, torch.detach, arguments), test_utils=checks
-            )

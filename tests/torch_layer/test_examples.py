@@ -75,8 +75,8 @@ def test_sharded_classes_resume_on_another_number_of_ranks_as_if_they_had_not_st
         )
         return float(re.findall(r"loss ([\d.]+)", printed)[-1])
 
-    halfway = last_loss(2, "resumed", 5)
-    assert halfway > last_loss(3, "resumed", 5) == pytest.approx(last_loss(1, "whole", 10), rel=1e-4)
+    halfway = last_loss(2, "resumed", 5)  # the classes' start depends on the number of ranks
+    assert halfway > last_loss(3, "resumed", 5) == pytest.approx(last_loss(2, "whole", 10), rel=1e-4)
 
 
 @essential
