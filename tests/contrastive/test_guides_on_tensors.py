@@ -148,4 +148,4 @@ def test_two_ranks_have_the_loss_of_the_whole_batch(tmp_path):
         values, query, key, negatives = zip(*(found[gathers] for found in ranks), strict=True)
         gradients = torch.cat(query), torch.cat(key), torch.cat(negatives) if gathers else sum(negatives)
         of_all_ranks().verify(array(sum(values)), list(map(array, gradients)), WRT)
-    assert all("guide_key must have the rows of key on each rank" in found["refusal"] for found in ranks)
+    assert all("guide_key must have the 45 rows of key" in found["refusal"] for found in ranks)

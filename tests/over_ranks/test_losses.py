@@ -109,7 +109,7 @@ def compiled(mode="aot_eager", forms=("clip", "mined", "arcface")):
         check(form, UNEVEN, prepare=prepare)
         with in_slices(8), late_collectives() as log, torch.compiler.set_stance("fail_on_recompile"):
             check(form, UNEVEN, prepare=prepare)
-        assert log
+        assert bool(log) == (form != "moco"), form  # a queue alone needs no other rank's rows
     with in_slices(8):
         check(
             "nt_xent",

@@ -19,8 +19,9 @@ SPLITS = [((9, 0, 5), (40, 50, 0)), ((0, 20, 1), (0, 2, 88))]  # each rank's que
 class Shares:
     def __init__(self, queries, rows):
         ranks, rank = dist.get_world_size(), dist.get_rank()
-        self.queries, self.rows = sum(queries[:ranks]), sum(rows[:ranks])
-        self.own_queries, self.own_rows = (slice(sum(x[:rank]), sum(x[: rank + 1])) for x in (queries, rows))
+        end = None if rank == ranks - 1 else rank + 1  # the last rank also takes the shares of absent ones
+        self.queries, self.rows = sum(queries), sum(rows)
+        self.own_queries, self.own_rows = (slice(sum(x[:rank]), sum(x[:end])) for x in (queries, rows))
 
     def call(self, function, of_queries, of_rows, **options):
         """On this rank's part of each array."""
