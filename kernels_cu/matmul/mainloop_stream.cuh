@@ -191,9 +191,12 @@ struct Stream {
         const Step step = next;
         const bool last = k + kDepth >= width;
         const Slice slice{last ? cursor.first + kColumns : cursor.first, cursor.end};
-        next = load_step(shape, static_cast<const B*>(b), slice, last ? 0 : k + kDepth);
 #pragma unroll
         for (int p = 0; p < kStepPacks; ++p) {
+          // Sums in double leave no registers for two whole steps, so there one pack is used up first.
+          if (p == (sizeof(C) == 8 ? 1 : 0)) {
+            next = load_step(shape, static_cast<const B*>(b), slice, last ? 0 : k + kDepth);
+          }
           if constexpr (!kBits) add_squares(squares, step[p]);
           products.add(held + k + (p * kQuad + lane % kQuad) * N, pitch, rows, step[p]);
         }

@@ -86,7 +86,7 @@ __device__ C second_moment(C v, C g, C beta, C one_minus_beta) {
 
 // `clip_factor` may be null.
 template <class P, class M, class V, class G, class C, int N, int U>
-__global__ void __launch_bounds__(kMultiTensorThreads)
+__global__ void __launch_bounds__(kMultiTensorThreads, 2)  // left to guess, ptxas spills
     adamw_update(const __grid_constant__ ArrayTable<4> table, const double* clip_factor, C beta1,
                  C one_minus_beta1, C beta2, C one_minus_beta2, C step_size, C v_correction, C eps, C decay) {
   const EntryChunk<N, U> chunk(table);

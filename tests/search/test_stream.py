@@ -124,7 +124,8 @@ def moved(search, dtype, rows, width, **options):
 )
 def test_each_further_row_is_read_once(search, dtype, width):
     """Both sizes have the same splits, whose copies of the queries and whose lists are the other bytes."""
-    with card(multiprocessors=10):
+    # 20 splits in either type: as on a real card, they are enough to start on a sample.
+    with card(multiprocessors=5 * dtype.itemsize):
         few, many = (moved(search, dtype, rows, width, precision="high") for rows in (6144, 12288))
     assert (many - few) / (6144 * width * dtype.itemsize) == pytest.approx(1, abs=0.1)
 
