@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kColumnThreads)
 
 // The first round. One read gives this split's maximum of each column, and its sum relative to that.
 template <class T, class C, int N, int Axes>
-__global__ void __launch_bounds__(kColumnThreads)
+__global__ void __launch_bounds__(kColumnThreads, 2)  // left to guess, ptxas spills
     start_columns(const __grid_constant__ LogitsParams<Axes> params, const T* logits, C host_temperature,
                   const C* device_temperature, C* maxes, C* sums) {
   constexpr int kInFlight = 4;
@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kColumnThreads)
 // Adds up the splits of `start_columns`, relative to the maximum of all. A masked column's maximum becomes
 // -inf. `top` is the largest logit. A thread takes a column.
 template <class C>
-__global__ void __launch_bounds__(kColumnThreads)
+__global__ void __launch_bounds__(kColumnThreads, 2)  // left to guess, ptxas spills
     merge_columns(const __grid_constant__ VectorParams params, const C* maxes, const C* sums, i64 splits,
                   C* col_maxes, const C* top, C host_temperature, const C* device_temperature,
                   C* column_sums) {
