@@ -51,11 +51,12 @@ struct RowParams {
   Strides<Axes> strides[kSlots];
 };
 
-// The row's value and its grad_output are both divided by `divisor`.
+// The row's value and its grad_output are both divided by `divisor`. A bound of 0 blocks leaves ptxas to
+// guess the occupancy. In double it aims too high, and spills.
 template <class Op, class C, Pass kPass, int N, int U, bool Ragged, int Axes, class X, class Y, class Z,
           class Weight, class Bias, class Out0, class Out1, class Out2, class Value, class Grad,
           class Divisor, class Label, class Saved>
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __launch_bounds__(kMaxRowThreads, sizeof(C) == 8 ? 1 : 0)
     rows(const __grid_constant__ RowParams<Axes> params, X* x, Y* y, Z* z, Weight* weight, Bias* bias,
          Out0* out0, Out1* out1, Out2* out2, Value* value, const Grad* grad, const Divisor* divisor,
          const Label* label, Saved* saved, typename Op::Stats* partials, C grad_factor, C parameter0,
