@@ -10,6 +10,7 @@ import scipy.special
 
 import cupyops as ops
 from tests import accuracy
+from tests.selection import ESSENTIAL
 from tests.support import FLOATS, bfloat16, device, float32, float64, host, rounded, widened
 from tests.table import each_op_and_type, rows
 from tests.table.record import run_and_verify
@@ -22,7 +23,7 @@ def along_last_axis(op):
     return op in rows.OPS and op.takes_empty and op.options.get("axis") != 0
 
 
-@each_op_and_type(along_last_axis, lambda op, dtype: dtype == float32 or (op.thorough and dtype == bfloat16))
+@each_op_and_type(along_last_axis, lambda op, dtype: op.thorough and dtype == float32, ESSENTIAL)
 def test_every_width(op, dtype):
     # The gradient of a unit row of width 1 is 0, against which no error is relative.
     for width in WIDTHS[bool(op.forward) :]:

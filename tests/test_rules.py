@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cupysim
+from tests.selection import essential
 from tests.support import BOOL, FLOATS, INTEGERS, float32, host, laid_out, tuned_paths
 from tests.table import each_op, usual_type
 from tests.torch_layer.tensors import on_device
@@ -123,6 +124,7 @@ def test_shapes_that_do_not_fit_are_refused(op):
     assert_refused(op, ValueError, "", **{name: cupy.asarray(np.resize(x, [n + 1 for n in x.shape]))})
 
 
+@essential
 @each_op(lambda op: op.arrays)
 def test_dlpack_arrays_give_the_same_bits(op):
     expected = bits(op(prepared(op)[1]))

@@ -10,6 +10,7 @@ import pytest
 
 import cupyops as ops
 import cupysim
+from tests.selection import essential
 from tests.support import (
     FLOATS,
     LAYOUTS,
@@ -52,6 +53,7 @@ def test_every_layout(op, dtype):
             run_and_verify(op, inputs, [layout])
 
 
+@essential
 @each_op(lambda op: op.arrays)
 def test_awkward_layouts(op):
     inputs = op.inputs((19, 67), usual_type(op))
@@ -164,6 +166,7 @@ def test_activations_with_the_worst_approximate_instructions(op, dtype):
         run_and_verify(op, inputs)
 
 
+@essential
 @each_op(lambda op: op.forward)
 def test_gradient_matches_finite_differences(op):
     inputs = op.inputs((6, 5), float64)

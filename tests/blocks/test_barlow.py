@@ -13,6 +13,7 @@ import cupysim
 from cupyops._ops.losses import barlow
 from cupyops._runtime import tuning
 from tests import accuracy, passes
+from tests.selection import essential
 from tests.support import FLOATS, bfloat16, device, float16, float32, float64, host, rounded, widened
 from tests.table import blocks
 
@@ -54,6 +55,7 @@ def test_the_value_that_other_libraries_give():
     assert host(ops.barlow_twins_loss(a, b)) == pytest.approx(0.16631833, abs=1e-8)
 
 
+@essential
 @each_type
 @each_form
 @pytest.mark.parametrize("noise", [1, 0.1, 0.01, 0])

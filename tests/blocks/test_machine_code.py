@@ -56,7 +56,7 @@ FILES = {
     gather: ["ops/gather.cu", "scatter/scatter.cu"],
     scale: ["ops/scale_gradients.cu"],
 }
-SAMPLE = {(barlow, bfloat16, 90), (ema, bfloat16, 80), (masks, bfloat16, 120), (gather, float32, 75)}
+SAMPLE = {(ema, bfloat16, 80), (gather, float32, 75)}
 
 
 @pytest.mark.parametrize(

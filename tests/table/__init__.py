@@ -40,10 +40,14 @@ def each_op(where=lambda op: True):
     return pytest.mark.parametrize("op", [pytest.param(op, id=op.id) for op in OPS if where(op)])
 
 
-def each_op_and_type(where=lambda op: True, usual=lambda op, dtype: op.thorough or dtype == usual_type(op)):
-    """The cases outside `usual` run under the marker `full`."""
+def each_op_and_type(
+    where=lambda op: True,
+    usual=lambda op, dtype: op.thorough or dtype == usual_type(op),
+    others=pytest.mark.full,
+):
+    """The cases outside `usual` get the marks `others`."""
     cases = [
-        pytest.param(op, dtype, id=f"{op.id}-{dtype}", marks=() if usual(op, dtype) else pytest.mark.full)
+        pytest.param(op, dtype, id=f"{op.id}-{dtype}", marks=() if usual(op, dtype) else others)
         for op in OPS
         if where(op)
         for dtype in op.types

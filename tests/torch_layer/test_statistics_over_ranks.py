@@ -6,7 +6,8 @@ import torch.distributed as dist
 
 import cupyops.torch as layer
 from tests import accuracy
-from tests.ranks import MODES, on_ranks
+from tests.ranks import on_ranks
+from tests.selection import ESSENTIAL, full
 from tests.table import batch_statistics, blocks
 from tests.torch_layer.statistics_rank import (
     CASES,
@@ -37,7 +38,7 @@ REFUSALS = [
 ]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [pytest.param("eager", marks=ESSENTIAL), full("inductor")])
 def test_two_and_three_ranks_equal_one_process(mode, tmp_path):
     """One test, so that the processes start once however the suite is spread over workers."""
     world = on_ranks(findings, len(GROUPS[0]), tmp_path, mode)
