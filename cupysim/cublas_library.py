@@ -1,6 +1,6 @@
 """cuBLAS's own C functions, for programs that go around CuPy's wrappers with ctypes, as a capture must.
 
-Such a program opens the file of CuPy's module, which is linked with cuBLAS. This library takes its place.
+Such a program opens the file of CuPy's module, which up to 14.2 is linked with cuBLAS. This takes its place.
 """
 
 import ctypes

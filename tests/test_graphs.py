@@ -17,6 +17,7 @@ import cupysim
 from cupyops._runtime import blas_handle, graphs, launch, tuning
 from cupyops._runtime.layout import Layout
 from cupyops._runtime.memory import array_at
+from cupysim.build import shared_library
 from tests.graphs import captured, is_loss_or_search, no_collection
 from tests.process import python
 from tests.selection import ESSENTIAL
@@ -315,21 +316,24 @@ def test_threads_capture_and_multiply_at_once():
         list(pool.map(work, range(3)))
 
 
+# nvmath loads cuBLAS only once a driver has told it a version.
+DRIVER = '__attribute__((visibility("default"))) int cuDriverGetVersion(int* v) { *v = 13000; return 0; }'
 REAL_LIBRARY = """
-from cupy_backends.cuda.libs import cublas
-from cupyops._runtime.blas_handle import _library
+from cupyops._runtime.blas_handle import _PARAMETERS, _unwrapped
 
-library = _library()
-for name in ("SetStream_v2", "SetWorkspace_v2", "GemmStridedBatchedEx"):
-    function = getattr(library, f"cublas{name}")
+for function, parameters in zip(_unwrapped(), _PARAMETERS.values(), strict=True):
     try:
-        function(*[0] * len(function.argtypes))
-    except cublas.CUBLASError as error:
+        function(*[0] * len(parameters))
+    except Exception as error:
         print(error)
 """
 
 
-def test_the_real_cublas_has_the_functions_and_its_status_is_raised():
+def test_the_real_cublas_has_the_functions_and_its_status_is_raised(tmp_path):
     """It refuses a null handle, which takes no GPU."""
-    printed = python("-c", REAL_LIBRARY, simulate=False).stdout
-    assert printed.split() == ["CUBLAS_STATUS_NOT_INITIALIZED"] * 3
+    environment = {}
+    if cupysim.installed():
+        (tmp_path / "libcuda.so.1").symlink_to(shared_library({"driver.c": DRIVER}))
+        environment["LD_LIBRARY_PATH"] = str(tmp_path)
+    printed = python("-c", REAL_LIBRARY, simulate=False, **environment).stdout
+    assert ["NOT_INITIALIZED" in line for line in printed.splitlines()] == [True] * 3, printed

@@ -62,11 +62,11 @@ def with_gemm(work: Callable[[Callable[..., None], int, Any], None], argument: A
     size = (32 if hardware(device).capability >= (9, 0) else 4) << 20
     with enter_graph_memory(stream):
         workspace = cupy.cuda.alloc(size + _WORKSPACE_ALIGNMENT)
-    library = _library()
+    set_stream, set_workspace, gemm = _unwrapped()
     with handle.lock:
-        library.cublasSetStream_v2(handle.pointer, stream.ptr)
-        library.cublasSetWorkspace_v2(handle.pointer, round_up(workspace.ptr, _WORKSPACE_ALIGNMENT), size)
-        work(library.cublasGemmStridedBatchedEx, handle.pointer, argument)
+        set_stream(handle.pointer, stream.ptr)
+        set_workspace(handle.pointer, round_up(workspace.ptr, _WORKSPACE_ALIGNMENT), size)
+        work(gemm, handle.pointer, argument)
 
 
 def _new_handle(device: int, stream: int) -> _Handle:
@@ -82,17 +82,25 @@ def _new_handle(device: int, stream: int) -> _Handle:
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    """cuBLAS's own functions. It allows a capture, but each of CuPy's wrappers refuses one."""
+def _unwrapped() -> tuple[Callable[..., Any], ...]:
+    """The functions of _PARAMETERS. cuBLAS allows a capture, but each of CuPy's wrappers refuses one.
+
+    Of several builds of cuBLAS in a process, they must come from CuPy's, which made the handle.
+    """
     from cupy_backends.cuda.libs import cublas
+
+    library = ctypes.CDLL(f"cublas64_{cuda_major()}.dll" if sys.platform == "win32" else cublas.__file__)
+    if not all(hasattr(library, name) for name in _PARAMETERS):
+        # From CuPy 14.3 on, its module is not linked with cuBLAS, and calls it through nvmath.
+        from nvmath.bindings.cublas import gemm_strided_batched_ex, set_stream, set_workspace
+
+        return set_stream, set_workspace, gemm_strided_batched_ex
 
     def check(status: int, *_: Any) -> Any:
         if status:
             raise cublas.CUBLASError(status)
 
-    # A look-up in CuPy's module goes on into the very cuBLAS that made the handle, of several in a process.
-    library = ctypes.CDLL(f"cublas64_{cuda_major()}.dll" if sys.platform == "win32" else cublas.__file__)
-    for name, parameters in _PARAMETERS.items():
-        function = getattr(library, name)
+    functions = tuple(getattr(library, name) for name in _PARAMETERS)
+    for function, parameters in zip(functions, _PARAMETERS.values(), strict=True):
         function.argtypes, function.errcheck = parameters, check
-    return library
+    return functions
