@@ -69,6 +69,25 @@ def test_the_ranking_loss(directions, partition_mode, hardness_mode):
     assert_same_with_gradients(ranking_loss(options, scoring, list(map(Column, columns))), expected, columns)
 
 
+@pytest.mark.parametrize("hardness_mode", [None, "hard_negatives"])  # the second scores a sample's own apart
+def test_dot_products_and_a_gap(hardness_mode):
+    queries, *docs = columns = texts()
+    scores = (queries @ torch.cat(docs).T).cpu()
+    left_out = (scores > scores.diagonal()[:, None] + MARGIN).fill_diagonal_(False)
+    own = torch.eye(ROWS).repeat(1, len(docs)).fill_diagonal_(0)
+    logits = scores / TEMPERATURE + bool(hardness_mode) * STRENGTH * scores.detach() * own
+    expected = (logits.masked_fill(left_out, -math.inf).logsumexp(1) - logits.diagonal()).mean()
+
+    options = SimpleNamespace(
+        directions=["query_to_doc"],
+        partition_mode="joint",
+        hardness_mode=hardness_mode,
+        hardness_strength=STRENGTH,
+    )
+    scoring = Scoring(TEMPERATURE, False, MARGIN, "highest", None)
+    assert_same_with_gradients(ranking_loss(options, scoring, list(map(Column, columns))), expected, columns)
+
+
 @pytest.mark.parametrize("strategy", ["absolute", "relative"])
 @pytest.mark.parametrize(("anchors", "positives"), [(False, False), (True, False), (True, True)])
 def test_the_gist_loss(anchors, positives, strategy):

@@ -1,5 +1,6 @@
 """ShardedArcFaceLoss beside ArcFaceLoss, and format 2 of the states. Never write the stored sample again."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from cupyops.torch import nn
 from tests.over_ranks.counting import as_one_of
@@ -75,6 +77,17 @@ def test_three_ranks(tmp_path):
 @pytest.mark.parametrize("kind", [nn.ArcFaceLoss, nn.ShardedArcFaceLoss])
 def test_the_stored_sample_loads_in_one_process(kind):
     assert torch.equal(loaded(kind(CLASSES, WIDTH), SAMPLE).W, STORED)
+
+
+def test_the_margins_and_the_scale_reach_the_loss():
+    module = nn.ShardedArcFaceLoss(CLASSES, WIDTH, margin=10, scale=3, cos_margin=0.25).to(DEVICE)
+    module.load_state_dict({"W": STORED})
+    z = torch.randn(9, WIDTH, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(9) % CLASSES
+    cosines = normalize(z.double()) @ normalize(STORED.double(), dim=0)
+    own = (cosines.acos() + math.radians(10)).cos() - 0.25
+    expected = cross_entropy(3 * own.where(one_hot(labels).bool(), cosines), labels)
+    assert module(z.to(DEVICE), labels).item() == pytest.approx(expected.item(), rel=1e-6)
 
 
 def test_a_module_that_is_older_than_its_group_is_refused():

@@ -142,3 +142,14 @@ def test_many_queries_against_a_few_rows_keep_to_the_blocks_budget(function):
     options = {"k": 1} if function is ops.topk_similarity else {"targets": cupy.empty(4 * MILLION, np.int64)}
     trace, _ = unexecuted(function, float32, (4 * MILLION, 64), (8, 64), **options)
     assert trace.peak_bytes < 400 * MIB
+
+
+@pytest.mark.parametrize("queries", [1 << 16, MILLION])
+def test_long_lists_of_exclusions_keep_to_the_budget(queries):
+    """Their sorted copies are larger than all else that a query keeps."""
+    with cupysim.trace(execute=False):
+        exclude = cupy.ndarray((queries, 1024), np.int32)
+    trace, results = unexecuted(
+        ops.topk_similarity, bfloat16, (queries, 64), (4096, 64), k=1, exclude=exclude
+    )
+    assert trace.peak_bytes - sum(x.nbytes for x in results) < 256 * MIB
