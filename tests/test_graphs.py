@@ -325,7 +325,7 @@ for function, parameters in zip(_unwrapped(), _PARAMETERS.values(), strict=True)
     try:
         function(*[0] * len(parameters))
     except Exception as error:
-        print(error)
+        print(type(error).__name__.upper(), int(error.status))  # nvmath's is cuBLASError
 """
 
 
@@ -336,4 +336,4 @@ def test_the_real_cublas_has_the_functions_and_its_status_is_raised(tmp_path):
         (tmp_path / "libcuda.so.1").symlink_to(shared_library({"driver.c": DRIVER}))
         environment["LD_LIBRARY_PATH"] = str(tmp_path)
     printed = python("-c", REAL_LIBRARY, simulate=False, **environment).stdout
-    assert ["NOT_INITIALIZED" in line for line in printed.splitlines()] == [True] * 3, printed
+    assert printed.splitlines() == ["CUBLASERROR 1"] * 3  # CUBLAS_STATUS_NOT_INITIALIZED
