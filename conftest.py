@@ -1,5 +1,6 @@
 """Chooses what the tests and benchmarks run on: a GPU if there is one, else the simulator."""
 
+import atexit
 import gc
 import os
 import random
@@ -14,6 +15,8 @@ import cupysim
 
 # The workers of pytest-xdist already fill the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# At its default, the garbage collector takes a third of the time to import torch or to translate PTX.
+gc.set_threshold(100_000)
 pytest.register_assert_rewrite(
     "tests.support", "tests.accuracy", "tests.table", "tests.toolchain", "tests.peers"
 )
@@ -95,9 +98,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
-def pytest_collection_finish(session):
+def pytest_collection_finish():
     gc.freeze()  # or the garbage collector would walk all the cases, and torch, again and again
-    session.config.add_cleanup(gc.unfreeze)
+    atexit.register(gc.unfreeze)  # or triton would report leaks
 
 
 def pytest_runtest_setup(item):

@@ -1,16 +1,18 @@
 """Runs a function in several processes, which form a process group on loopback."""
 
 import datetime
+import gc
 import importlib
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import cupysim
+from cupyops._runtime import launch
 from tests.process import python
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,21 +32,36 @@ def on_ranks(function, ranks, folder, *words, backend="gloo"):
     if backend == "nccl" and torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     name = function.__module__, function.__name__
-
-    def run(rank):
-        python("-m", __name__, *name, backend, rank, ranks, folder, *words, **_LOOPBACK)
-        return torch.load(folder / f"{rank}.pt", map_location="cpu")
-
-    with ThreadPoolExecutor(ranks) as pool:
-        return list(pool.map(run, range(ranks)))
+    python("-m", __name__, *name, backend, ranks, folder, *words, **_LOOPBACK)
+    return [torch.load(folder / f"{rank}.pt", map_location="cpu") for rank in range(ranks)]
 
 
-def _be_a_rank(module, name, backend, rank, ranks, folder, *words):
-    rank = int(rank)
-    ranks = int(ranks)
-    folder = Path(folder)
+def _start_ranks(module, name, backend, ranks, folder, *words):
+    """Imports take longer than most of these tests, so the ranks share them unless CUDA forbids a fork."""
+    method = "fork" if cupysim.installed() else "spawn"
+    gc.set_threshold(100_000)  # as conftest.py does
+    importlib.import_module(module)
+    gc.freeze()
+    lock = torch.multiprocessing.get_context(method).Lock()
+    arguments = module, name, backend, int(ranks), Path(folder), words, lock
+    torch.multiprocessing.start_processes(_be_a_rank, arguments, int(ranks), start_method=method)
+
+
+def _take_turns_to_compile(lock):
+    """The ranks need each kernel at the same moment. One compiles it, and the others find it on disk."""
+    compiled = launch._compiled
+
+    def in_turn(kernel, device):
+        with lock:
+            return compiled(kernel, device)
+
+    launch._compiled = in_turn
+
+
+def _be_a_rank(rank, module, name, backend, ranks, folder, words, lock):
     if backend == "nccl":
         torch.cuda.set_device(rank)
+    _take_turns_to_compile(lock)
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=PATIENCE)
     torch.save(getattr(importlib.import_module(module), name)(rank, *words), folder / f"{rank}.pt")
@@ -54,4 +71,4 @@ def _be_a_rank(module, name, backend, rank, ranks, folder, *words):
 
 
 if __name__ == "__main__":
-    _be_a_rank(*sys.argv[1:])
+    _start_ranks(*sys.argv[1:])
