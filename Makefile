@@ -10,7 +10,7 @@ OLDEST := .venv-oldest-torch
 # Tests start many processes, which share their bytecode. With the pad, malloc keeps NVRTC's memory between kernels.
 PYTEST_ENV := PYTHONDONTWRITEBYTECODE= MALLOC_TOP_PAD_=134217728
 
-.PHONY: demo bench test test-full test-sample test-peers test-oldest-torch lint
+.PHONY: demo bench test test-extended test-full test-sample test-peers test-oldest-torch lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python -m cupyops.demo $(ARGS)
@@ -22,7 +22,10 @@ bench:
 	@$(TEST)/bin/python -m bench.card $(ARGS)
 
 test: $(TEST)/installed
-	$(PYTEST_ENV) $(TEST)/bin/pytest -n auto $(ARGS)
+	$(PYTEST_ENV) $(TEST)/bin/pytest -n auto -m 'not (extended or full or slow)' $(ARGS)
+
+test-extended: $(TEST)/installed
+	$(PYTEST_ENV) $(TEST)/bin/pytest -n auto -m 'extended and not (full or slow)' $(ARGS)
 
 test-full: $(TEST)/installed
 	$(PYTEST_ENV) $(TEST)/bin/pytest -n auto -m full $(ARGS)

@@ -36,6 +36,7 @@ def test_the_demo_says_which_path_its_loss_took(tiles, path):
     assert sum("Resident" in launch.name for launch in trace.launches) == 2 * tiles
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 @pytest.mark.parametrize(
     ("loss", "path", "kernel", "gemms"),
@@ -74,6 +75,7 @@ def test_lejepas_own_backward_pass_is_that_of_autograd():
     assert np.linalg.norm(np.stack([x.get() for x in gradients]) - z.grad.numpy()) < 2e-6 * z.grad.norm()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("loss", ["vicreg", "lejepa"])
 def test_a_few_steps_without_labels_lower_the_loss(loss):
     from cupyops.demo import digits, training
@@ -110,6 +112,7 @@ def test_a_longer_run_reaches_89_percent():
     assert after >= 89
 
 
+@pytest.mark.extended
 def test_a_plot_that_cannot_be_saved_is_refused_before_training(tmp_path):
     result = python("-m", "cupyops.demo", "--plot", tmp_path / "no" / "a.png", simulate=False, check=False)
     assert (result.returncode, result.stdout) == (2, "")

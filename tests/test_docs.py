@@ -38,6 +38,7 @@ def examples(page):
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page):
     if page.name == "simulator.md" and not cupysim.installed():

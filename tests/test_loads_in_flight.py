@@ -12,6 +12,7 @@ from tests.selection import cross
 from tests.support import bfloat16, float32
 from tests.toolchain import SPILL_FREE, disassembled, launched_kernels, options_for
 
+pytestmark = pytest.mark.extended
 ARITHMETIC = ("FADD", "FMUL", "FFMA")
 TYPES = {"bfloat16": (bfloat16, bfloat16), "mixed": (bfloat16, float32), "float32": (float32, float32)}
 SIZES = (65536, 1024), (16384, 4096)

@@ -14,6 +14,8 @@ from tests.support import FLOATS, bfloat16, device, float16, float32, tuned_path
 from tests.table import activations, elementwise, reductions, rows, training
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, machine_code, sound_code
 
+pytestmark = pytest.mark.extended
+
 LOAD, STORE = r"LDG\.E\.128", r"STG\.E\.128"
 triplet = ops.value_and_grad(ops.triplet_margin_loss)
 

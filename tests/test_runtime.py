@@ -95,6 +95,7 @@ def test_a_float_on_a_schedule_needs_no_new_plan(monkeypatch):
     assert host(ops.nt_xent_loss(x, x, temperature=0.5)) == pytest.approx(np.log1p(6 * np.exp(-2)))
 
 
+@pytest.mark.extended
 def test_kernels_compile_where_the_locale_is_not_utf_8(tmp_path):
     (tmp_path / "loss.py").write_text(
         "import cupy, cupyops; x = cupy.eye(2); print(cupyops.barlow_twins_loss(x, x) < 1)"

@@ -14,7 +14,7 @@ from tests.support import BOOL, FLOATS, as_tuple, bfloat16, device, float32, flo
 from tests.table import each_op_and_type
 from tests.torch_layer.tensors import tensor
 
-pytestmark = pytest.mark.sim
+pytestmark = [pytest.mark.sim, pytest.mark.extended]
 SIDE = 1024
 MULTIPROCESSORS = 132
 two_widths = pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, launched_kernels, sound_code
 
+pytestmark = pytest.mark.extended
+
 # The kernels that stream whole arrays, and whether each loads and stores them.
 STREAMING = {
     "column_moments": (True, False),

@@ -291,6 +291,7 @@ def peak_bytes(rows, width, dtype, guide_width, guide_type):
     return trace.peak_bytes - sum(x.nbytes for x in gradients)
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 @pytest.mark.parametrize(
     ("rows", "width", "dtype", "guide_type"),

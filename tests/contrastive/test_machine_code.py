@@ -7,6 +7,8 @@ from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, is_fused, launched_kernels, machine_code, sound_code
 
+pytestmark = pytest.mark.extended
+
 
 def kernels_of(form, dtype, width, path, parameter_gradients=True):
     case = make(form, 8, width, dtype)

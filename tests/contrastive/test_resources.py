@@ -36,6 +36,7 @@ def unexecuted(form, rows, width, dtype, **shapes):
     return trace, elements, trace.peak_bytes - sum(gradient.nbytes for gradient in gradients)
 
 
+@pytest.mark.extended
 @each_form_type_and_path(
     lambda form, dtype, path: dtype == (bfloat16 if "tiles" in path else float32) or form == "nt_xent",
     ALL_FORMS,

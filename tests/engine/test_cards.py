@@ -17,6 +17,7 @@ pytestmark = pytest.mark.sim
 FROM_SM80 = [name for name, model in MODELS.items() if model.capability >= (8, 0)]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("card", "mainloop"),
     [*((card, "sm80") for card in ("A100", "RTX4090", "H100", "RTX5090")), ("H100", "sm90")],
@@ -51,6 +52,7 @@ def test_whole_waves_and_a_split_last_one_give_the_right_gradients(wrt):
         assert sum(map(is_fused, count_loss(ops, "clip_loss", 300, 72, bfloat16).launches)) == 2 + 2 * 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("consumer", "width", "dtype", "candidate", "card"),
     [

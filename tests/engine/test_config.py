@@ -39,6 +39,7 @@ def mainloops(call, dtype, width, capability, forced=""):
     return {name.split()[0] for name in kernel_names(trace)} & {"Resident", "KLoop", "cublas_gemm"}
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize(

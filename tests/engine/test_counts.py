@@ -16,7 +16,7 @@ from tests.support import bfloat16, float16, float32, laid_out, rounded
 from tests.table.contrastive import LOSS_OF_FORM, LOSSES
 from tests.torch_layer.tensors import tensor
 
-pytestmark = [pytest.mark.sim, pytest.mark.each_mainloop]
+pytestmark = [pytest.mark.sim, pytest.mark.each_mainloop, pytest.mark.extended]
 
 MIB = 1 << 20
 WIDTHS = (257, 384, 768, 1001, 1152, 4096)

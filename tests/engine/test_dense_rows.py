@@ -55,6 +55,7 @@ def test_searches_and_maxsim(width):
         maxsim.verify(maxsim.make((3, 5), (4, 40), width, float32), precision="high")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("dtype", "width", "architecture"),
     cross(

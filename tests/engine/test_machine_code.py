@@ -14,6 +14,8 @@ from tests.selection import cross
 from tests.support import bfloat16, float16, float32
 from tests.toolchain import SPILL_FREE, launched_kernels, machine_code, sound_code
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.mark.parametrize(
     ("form", "dtype", "architecture"),

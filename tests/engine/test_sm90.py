@@ -206,6 +206,7 @@ def test_it_compiles_for_no_other_target():
         disassembled(kernels_of("nt_xent", 128)[0], [*launch.OPTIONS, "-arch=sm_90"])
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 @pytest.mark.parametrize(
     ("consumer", "width", "candidate", "dtype"),
@@ -227,6 +228,7 @@ def narrow_loops():
     return [sound_code(kernel, 90).flow for kernel in kernels]
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 def test_nt_xent_spends_7_instructions_on_a_logit_forward_and_10_backward():
     """Aside are the products and their descriptors: all from the first HGMMA to the last."""

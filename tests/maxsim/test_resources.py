@@ -125,6 +125,7 @@ def kernels_of(path, dtype, precision, width, tokens=64):
     return [kernel for kernel in kernels if "maxsim" in kernel.files[0]]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("dtype", "tile", "architecture"),
     cross(

@@ -76,6 +76,7 @@ def gemms_worth(name, rows, ranks):
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "rows", "ranks", "gemms", "bytes_an_element"),
     [

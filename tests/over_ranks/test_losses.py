@@ -102,7 +102,7 @@ def a_gap_between_long_rows():
         check("mined", UNEVEN, 8, torch.float32, changes=changes, precision="high", **options)
 
 
-def compiled(mode="aot_eager", forms=("clip", "mined", "arcface")):
+def compiled(rank, mode, *forms):
     """One graph for a rank's own sizes takes slices or not, as the others' rows and the bounds decide."""
     for form in forms:
         prepare = cache(partial(prepared, mode=mode))
@@ -117,6 +117,7 @@ def compiled(mode="aot_eager", forms=("clip", "mined", "arcface")):
             prepare=None if dist.get_rank() else partial(prepared, mode=mode),
             reduction="none",
         )
+    return rank
 
 
 def second_derivatives_and_checkpoints():
@@ -148,7 +149,6 @@ def usual(rank):
     sharded_classes()
     on_tensor_cores()
     a_gap_between_long_rows()
-    compiled()
     second_derivatives_and_checkpoints()
     under_autotune()
     return rank
@@ -172,17 +172,22 @@ def in_each_type(rank, dtype, precision, width):
     return rank
 
 
-def with_inductor(rank):
-    compiled("inductor", (*FORMS, "arcface"))
-    return rank
-
-
-@pytest.mark.parametrize(
+each_group = pytest.mark.parametrize(
     ("ranks", "backend"), [(3, "gloo"), full(2, "gloo"), pytest.param(2, "nccl", marks=NCCL.marks)]
 )
+
+
+@each_group
 def test_each_rank_has_the_formulas_value_and_gradients(ranks, backend, tmp_path):
     """One test, so that the processes start once however the suite is spread over workers."""
     assert on_ranks(usual, ranks, tmp_path, backend=backend) == list(range(ranks))
+
+
+@pytest.mark.extended
+@each_group
+def test_compiled(ranks, backend, tmp_path):
+    found = on_ranks(compiled, ranks, tmp_path, "aot_eager", "clip", "mined", "arcface", backend=backend)
+    assert found == list(range(ranks))
 
 
 @pytest.mark.full
@@ -197,4 +202,4 @@ def test_the_other_types(dtype, precision, width, tmp_path):
 
 @pytest.mark.full
 def test_inductor(tmp_path):
-    assert on_ranks(with_inductor, 2, tmp_path) == [0, 1]
+    assert on_ranks(compiled, 2, tmp_path, "inductor", *FORMS, "arcface") == [0, 1]

@@ -141,7 +141,8 @@ def findings(rank, mode):
 @pytest.mark.parametrize(
     ("ranks", "mode", "backend"),
     [
-        (3, "aot_eager", "gloo"),
+        (3, "eager", "gloo"),
+        pytest.param(3, "aot_eager", "gloo", marks=pytest.mark.extended),
         full(2, "inductor", "gloo"),
         pytest.param(2, "aot_eager", "nccl", marks=NCCL.marks),
     ],

@@ -43,7 +43,7 @@ def check_one_processs_gradients(module, rank, mode):
     torch.testing.assert_close(got[1], dweight[:, 2 * rank : 2 * rank + 2])
 
 
-def findings(rank, folder):
+def findings(rank, folder, mode):
     torch.manual_seed(0)
     module = nn.ShardedArcFaceLoss(CLASSES, WIDTH).to(DEVICE)
     found = {"start": module.W.detach().clone(), "next draw": torch.rand(())}
@@ -51,8 +51,7 @@ def findings(rank, folder):
     assert isinstance(state, DTensor) and state.shape == (WIDTH, CLASSES)
 
     assert torch.equal(loaded(module, SAMPLE).W.cpu(), STORED[:, 2 * rank : 2 * rank + 2])
-    for mode in ("eager", "aot_eager"):
-        check_one_processs_gradients(module, rank, mode)
+    check_one_processs_gradients(module, rank, mode)
     checkpoint.save(module.state_dict(), checkpoint_id=folder)
 
     other = nn.ShardedArcFaceLoss(CLASSES, WIDTH).to(DEVICE)
@@ -67,8 +66,9 @@ def findings(rank, folder):
     return found
 
 
-def test_three_ranks(tmp_path):
-    first, second, third = on_ranks(findings, 3, tmp_path, tmp_path / "saved")
+@pytest.mark.parametrize("mode", ["eager", pytest.param("aot_eager", marks=pytest.mark.extended)])
+def test_three_ranks(mode, tmp_path):
+    first, second, third = on_ranks(findings, 3, tmp_path, tmp_path / "saved", mode)
     assert not torch.equal(first["start"], second["start"]) and third["start"].shape == (WIDTH, 0)
     assert first["next draw"] == second["next draw"] == third["next draw"]
     assert torch.equal(loaded(nn.ArcFaceLoss(CLASSES, WIDTH), tmp_path / "saved").W, STORED)

@@ -10,6 +10,7 @@ from tests.selection import cross
 from tests.support import FLOATS, bfloat16, float16, float32
 from tests.toolchain import ARCHITECTURES, SPILL_FREE, is_fused, launched_kernels, machine_code, sound_code
 
+pytestmark = pytest.mark.extended
 IDS = integers(8, 3)
 LISTS = integers(16, 8).reshape(8, 2)
 CALLS = {

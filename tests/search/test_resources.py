@@ -45,6 +45,7 @@ def gemms_worth(trace, rows, columns, width):
     return sum(launch.flops for launch in trace.launches) / (2 * rows * columns * width)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("queries", "rows"), SIZES)
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize(
@@ -109,6 +110,7 @@ def test_one_query_fills_the_device(search, dtype):
     assert min(fills_an_h100(launch) for launch in trace.launches if "Select" in launch.name)
 
 
+@pytest.mark.extended
 @each_loss
 @pytest.mark.parametrize(("dtype", "width"), [(bfloat16, 128), (float32, 128), (float64, 1024)], ids=str)
 def test_a_loss_takes_memory_that_is_linear_in_the_rows_and_one_gemm(loss, dtype, width):
@@ -120,6 +122,7 @@ def test_a_loss_takes_memory_that_is_linear_in_the_rows_and_one_gemm(loss, dtype
     assert extra[81920] <= 10 * extra[8192]
 
 
+@pytest.mark.extended
 @each_loss
 @pytest.mark.parametrize("width", [full(128), 768])
 def test_high_precision_takes_the_launches_of_float16(loss, width):

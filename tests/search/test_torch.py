@@ -29,6 +29,7 @@ def test_a_search_takes_rows_that_require_grad_and_gives_no_gradient():
     assert not layer.positive_rank(z, z).any()
 
 
+@pytest.mark.extended
 def test_one_graph_mines_and_trains_at_every_size_and_k():
     def step(query, corpus, k):
         ids = torch.arange(len(corpus), device=DEVICE)
@@ -50,6 +51,7 @@ def test_one_graph_mines_and_trains_at_every_size_and_k():
         assert_same(outcome(compiled, 7, 4), outcome(step, 7, 4))
 
 
+@pytest.mark.extended
 def test_one_graph_takes_every_filter_and_clusters():
     def step(query, corpus, floor):
         _, labels = layer.kmeans(corpus, 3, iterations=2, seed=5)

@@ -35,6 +35,7 @@ def test_each_capability_reports_the_manuals_card(name):
         assert card.attributes()[attribute] == card.properties()[field] == int(figure) * unit
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("options", "count"), [([], 108), (["--multiprocessors", "7"], 7)])
 def test_cupy_sees_the_count_that_the_command_asks_for(tmp_path, options, count):
     (tmp_path / "report.py").write_text(REPORT)

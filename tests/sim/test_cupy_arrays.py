@@ -10,7 +10,7 @@ import pytest
 from tests.sim.samples import REAL_TYPES, cross, samples
 from tests.support import FLOATS, widened
 
-pytestmark = pytest.mark.sim
+pytestmark = [pytest.mark.sim, pytest.mark.extended]
 
 SHAPE = (5, 13, 40)
 RANDOM = np.random.default_rng(8)

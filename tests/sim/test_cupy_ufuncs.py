@@ -9,7 +9,7 @@ import pytest
 from tests.sim.samples import REAL_TYPES, cross, samples
 from tests.support import FLOATS, INTEGERS, as_tuple, bfloat16, float16, float32, float64
 
-pytestmark = pytest.mark.sim
+pytestmark = [pytest.mark.sim, pytest.mark.extended]
 
 # Correctly rounded on both sides, so the results must be equal.
 EXACT = """

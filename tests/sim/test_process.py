@@ -24,6 +24,7 @@ def simulate(*arguments, **environment):
     return result.returncode, result.stdout, result.stderr
 
 
+@pytest.mark.extended
 def test_script_runs_as_main_on_the_card_asked_for_and_a_fault_ends_it(tmp_path):
     (tmp_path / "neighbour.py").write_text("import sys\nARGUMENTS = sys.argv[1:]")
     (tmp_path / "script.py").write_text(
@@ -39,6 +40,7 @@ def test_script_runs_as_main_on_the_card_asked_for_and_a_fault_ends_it(tmp_path)
     assert "KernelFault: global read of 8 bytes" in errors
 
 
+@pytest.mark.extended
 def test_module_runs_as_main_and_gives_its_exit_status(tmp_path):
     (tmp_path / "job.py").write_text(
         "import sys, cupysim\nprint(__name__, sys.argv[1:], cupysim.installed())\nsys.exit(7)"
@@ -102,6 +104,7 @@ print(ctypes.CDLL(str(shared_library({"answer.c": source}))).answer())
 """
 
 
+@pytest.mark.extended
 def test_two_processes_fill_the_users_cache_at_once(tmp_path):
     folder = tmp_path / ".cache" / "cupysim"
     environment = os.environ | {"HOME": str(tmp_path), "XDG_CACHE_HOME": "", "PYTHONPATH": str(ROOT)}

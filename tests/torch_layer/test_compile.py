@@ -26,6 +26,7 @@ def nothing_compiled_yet():
     torch.compiler.reset()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_every_function_in_one_graph(backend):
     calls = [(getattr(layer, op.name), options_of(op)) for op in FIRST_RECORDS]

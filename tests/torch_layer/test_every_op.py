@@ -92,6 +92,7 @@ def check_against_references(op, dtype):
             accuracy.normwise(got, reference)
 
 
+@pytest.mark.extended
 @each_record(is_differentiable)
 def test_gradcheck(op):
     tensors = tensors_for(op, (3, 4), float64)

@@ -39,6 +39,7 @@ def test_simclr_beats_raw_pixels(run):
     assert accuracies(run("simclr.py"))[1] > 85.8
 
 
+@pytest.mark.extended
 def test_dinos_teacher_follows_its_student(run):
     """Only the moving average changes the teacher, whose accuracy is the one printed."""
     output = run("dino.py", "--steps", "4", "--batch", "16")

@@ -30,6 +30,7 @@ def values_and_gradients(function):
     return found
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_released_graph_gives_what_its_program_gives_today(name):
     program = torch.export.load(FOLDER / f"{name}.pt2")

@@ -10,6 +10,7 @@ import cupyops.torch as layer
 from tests.ranks import NCCL, on_ranks
 from tests.torch_layer.tensors import FIRST_RECORDS, both_passes, tensors_for
 
+pytestmark = pytest.mark.extended
 WITH_GROUP = [op for op in FIRST_RECORDS if "group" in inspect.signature(getattr(layer, op.name)).parameters]
 
 

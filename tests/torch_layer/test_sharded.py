@@ -14,6 +14,8 @@ import cupyops.torch as layer
 from tests.ranks import DEVICE, on_ranks
 from tests.torch_layer.rank import random
 
+pytestmark = pytest.mark.extended
+
 
 def check_activations(mesh):
     whole = [random(5, 6, seed=seed).to(DEVICE).requires_grad_() for seed in range(2)]

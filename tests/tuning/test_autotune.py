@@ -52,6 +52,7 @@ def two_tiles():
         yield
 
 
+@pytest.mark.extended
 def test_the_fastest_is_used_saved_and_dropped_when_the_kernels_change():
     assert threads_of(clip()) == 128
     with favouring(LARGEST), ops.autotune():
