@@ -52,10 +52,10 @@ $(DEMO)/installed: pyproject.toml
 	$(@D)/bin/pip install --quiet --editable '.[cuda$(CUDA),demo]'
 	touch $@
 
-# CuPy is the oldest that is supported.
+# CuPy is the oldest that is supported. Few of the modules are ever imported, so pip compiles none.
 $(TEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable '.[cuda13,demo,test,witness,lint]' 'cupy-cuda13x==14.2.*' torch==2.13.0
+	$(@D)/bin/pip install --quiet --no-compile --editable '.[cuda13,demo,test,witness,lint]' 'cupy-cuda13x==14.2.*' torch==2.13.0
 	touch $@
 
 # Python 3.11's own pip cannot resolve torch's pin of cuda-toolkit. Few of the 6 GB are ever imported.

@@ -30,6 +30,7 @@ def within(rng, path, **ranges):
     return tuning.override(**PATHS[path], separate_temporaries=True, **budgets)
 
 
+@pytest.mark.extended
 @each_seed
 @each_path
 @pytest.mark.parametrize("form", pairs.ALL_FORMS)

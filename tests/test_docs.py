@@ -94,6 +94,7 @@ def run_docstring(documented, **scope):
     assert attempted and not failed
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", [name for name, function in PUBLIC.items() if ">>>" in function.__doc__])
 def test_docstring_examples_print_what_they_say(name):
     run_docstring(PUBLIC[name], cupy=cupy, np=np, torch=torch, cupyops=ops)

@@ -154,6 +154,7 @@ def test_whole_range(op, dtype):
     run_and_verify(op, inputs)
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 @each_op_and_type(
     lambda op: op in activations.OPS and is_unary(op), lambda op, dtype: dtype in (bfloat16, float32)

@@ -59,6 +59,7 @@ def test_backward_does_only_what_is_asked(wrt, gemms):
     case.verify(host(value), [host(g) for g in gradients], wrt)
 
 
+@pytest.mark.extended
 @each_form_type_and_path(main_types, tuple(GATHERED))
 def test_the_ranks_average_is_one_process(form, dtype, path):
     ranks, rows = 3, 45

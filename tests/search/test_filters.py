@@ -131,6 +131,7 @@ def test_the_nearest_earlier_row_de_duplicates():
     assert np.flatnonzero(scores.get()[:, 0] < 0.999).tolist() == sorted(first_of_each)
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 @pytest.mark.parametrize("path", ["tiles", "wide_tiles"])
 @pytest.mark.parametrize(("match", "most"), [("same", 1 / 8), ("earlier", 9 / 16)])

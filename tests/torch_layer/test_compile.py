@@ -142,6 +142,7 @@ def marked_unsafe(loss, *arguments, dynamic=False, **options):
     return marks
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", CONTRASTIVE)
 def test_a_fused_loss_may_be_captured(name):
     a, b = normal(8, 128, grad=True), normal(8, 128, seed=1)

@@ -25,6 +25,7 @@ REFUSALS = [
 ]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("backend", ["gloo", NCCL])
 @pytest.mark.parametrize("mode", MODES)
 def test_two_ranks_equal_one_process(mode, backend, tmp_path):

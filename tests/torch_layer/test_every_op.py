@@ -123,6 +123,7 @@ def test_opcheck(op, checks):
     opcheck(recorded, checks)
 
 
+@pytest.mark.extended
 @each_record(lambda op: op.arrays)
 @pytest.mark.parametrize("layout", ["transposed", pytest.param("sliced", marks=pytest.mark.full)])
 def test_strided_tensors_give_the_results_that_were_promised(op, layout):

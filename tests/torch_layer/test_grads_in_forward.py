@@ -23,6 +23,7 @@ def flops(trace):
     return sum(launch.flops for launch in trace.launches)
 
 
+@pytest.mark.extended
 @pytest.mark.sim
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize(

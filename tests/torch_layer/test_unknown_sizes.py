@@ -14,6 +14,7 @@ from tests.torch_layer.tensors import DEVICE, both_passes, each_record, normal, 
 each_statistic = pytest.mark.parametrize("loss", [layer.vicreg_loss, layer.barlow_twins_loss])
 
 
+@pytest.mark.extended
 @each_record(lambda op: op.arrays)
 def test_both_passes_trace_with_sizes_that_depend_on_data(op):
     real = tensors_for(op)
