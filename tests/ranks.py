@@ -61,7 +61,8 @@ def _take_turns_to_compile(lock):
 def _be_a_rank(rank, module, name, backend, ranks, folder, words, lock):
     if backend == "nccl":
         torch.cuda.set_device(rank)
-    _take_turns_to_compile(lock)
+    if cupysim.installed():  # on a card, loading a kernel may wait for a collective, and so for another rank
+        _take_turns_to_compile(lock)
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=PATIENCE)
     torch.save(getattr(importlib.import_module(module), name)(rank, *words), folder / f"{rank}.pt")
