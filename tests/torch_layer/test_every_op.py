@@ -161,6 +161,7 @@ def test_work_goes_to_the_tensors_device_and_torchs_stream_in_torchs_memory(op):
     tensors = tensors_for(op, index=1)
     tensors.pop("center", None)  # torch copies it, and knows no simulated device
     where = {} if tensors else {"device": "cuda:1"}
+    call(op, {name: x for name, x in tensors_for(op).items() if name in tensors})  # caches a plan on device 0
 
     def on_a_side_stream(work):
         stream = torch.cuda.Stream(1)
